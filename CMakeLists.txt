@@ -11,11 +11,15 @@ macro(setting name default description)
 endmacro()
 
 setting(JAX_MOE_COMM_CUDA AUTO "Build the CUDA kernels: ON, OFF or AUTO")
+setting(JAX_MOE_COMM_NVSHMEM OFF "Build the nvshmem transport too: ON or OFF")
 setting(JAX_MOE_COMM_CUDA_ARCHITECTURES "80-real;90-real;100" "The GPUs to build for")
 
 string(TOUPPER "${JAX_MOE_COMM_CUDA}" cuda_mode)
 if(NOT cuda_mode MATCHES "^(ON|OFF|AUTO)$")
   message(FATAL_ERROR "JAX_MOE_COMM_CUDA must be ON, OFF or AUTO, but is '${JAX_MOE_COMM_CUDA}'")
+endif()
+if(JAX_MOE_COMM_NVSHMEM)
+  set(cuda_mode ON)
 endif()
 if(cuda_mode STREQUAL "OFF")
   return()
@@ -46,23 +50,31 @@ enable_language(CXX)
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
 
+include_directories(ffi)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
 # The kernels and their memory, free of XLA and Python.
+add_library(moe_memory OBJECT
+  ffi/kernels/loading.cc
+  ffi/memory/complaint.cc
+  ffi/memory/driver.cc
+  ffi/memory/endpoint.cc
+  ffi/memory/mapping.cc)
+target_link_libraries(moe_memory PUBLIC CUDA::cudart_static)
+set(stream_kernels
+  ffi/kernels/stream/combine.cu
+  ffi/kernels/stream/dispatch.cu
+  ffi/kernels/stream/scale.cu
+  ffi/kernels/farewell.cu)
 add_library(moe_core STATIC
   ffi/kernels/direct/combine.cu
   ffi/kernels/direct/dispatch.cu
   ffi/kernels/direct/scale.cu
-  ffi/kernels/stream/combine.cu
-  ffi/kernels/stream/dispatch.cu
-  ffi/kernels/stream/scale.cu
-  ffi/kernels/loading.cc
-  ffi/memory/driver.cc
-  ffi/memory/endpoint.cc
-  ffi/memory/mapping.cc)
-target_include_directories(moe_core PUBLIC ffi)
-target_link_libraries(moe_core PUBLIC CUDA::cudart_static)
-target_compile_options(moe_core PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+  ffi/kernels/transports.cc
+  ${stream_kernels})
+target_link_libraries(moe_core PUBLIC moe_memory)
 
-add_executable(kernel_bench benchmarks/kernel_bench.cc)
+add_executable(kernel_bench benchmarks/kernel_bench.cc benchmarks/round_trip.cc benchmarks/splits.cc)
 target_link_libraries(kernel_bench PRIVATE moe_core)
 if(NOT SKBUILD)
   return()
@@ -71,14 +83,41 @@ set_target_properties(kernel_bench PROPERTIES EXCLUDE_FROM_ALL ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
-  OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-# At the top level, so that it is found even when a checkout shadows the installed package.
-nanobind_add_module(_jax_moe_comm_cuda NOMINSIZE NB_SUPPRESS_WARNINGS ffi/handlers.cc ffi/module.cc ffi/registry.cc)
-target_include_directories(_jax_moe_comm_cuda SYSTEM PRIVATE "${jaxlib_dir}/include")
+function(find_python_package variable name)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import ${name}; print(${name}.__path__[0])"
+    OUTPUT_VARIABLE directory OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${directory}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib_dir jaxlib)
+add_library(moe_handlers OBJECT ffi/handlers.cc ffi/registry.cc)
+target_include_directories(moe_handlers SYSTEM PUBLIC "${jaxlib_dir}/include")
+target_link_libraries(moe_handlers PUBLIC CUDA::cudart_static)
+
+function(add_module name)
+  # In a domain of its own, since both modules have a class of endpoints.
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE moe_handlers)
+  # Keeps this copy of cudart apart from XLA's.
+  target_link_options(${name} PRIVATE "$<HOST_LINK:LINKER:--exclude-libs,ALL>")
+  # At the top level, so that it is found even when a checkout shadows the installed package.
+  install(TARGETS ${name} LIBRARY DESTINATION .)
+endfunction()
+
+add_module(_jax_moe_comm_cuda ffi/module.cc)
 target_link_libraries(_jax_moe_comm_cuda PRIVATE moe_core)
-# Keeps this copy of cudart apart from XLA's.
-target_link_options(_jax_moe_comm_cuda PRIVATE "LINKER:--exclude-libs,ALL")
-install(TARGETS _jax_moe_comm_cuda LIBRARY DESTINATION .)
+
+if(JAX_MOE_COMM_NVSHMEM)
+  find_python_package(nvshmem_dir nvidia.nvshmem)
+  add_module(_jax_moe_comm_nvshmem
+    ffi/nvshmem/module.cc ffi/nvshmem/network.cu ffi/nvshmem/session.cc ${stream_kernels})
+  set_target_properties(_jax_moe_comm_nvshmem PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
+  target_compile_definitions(_jax_moe_comm_nvshmem PRIVATE MOE_OVER_NETWORK)
+  # A function that is compiled apart from its kernels must still fit their registers.
+  target_compile_options(_jax_moe_comm_nvshmem PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-maxrregcount=128>)
+  target_include_directories(_jax_moe_comm_nvshmem SYSTEM PRIVATE "${nvshmem_dir}/include")
+  target_link_libraries(_jax_moe_comm_nvshmem PRIVATE moe_memory
+    "${nvshmem_dir}/lib/libnvshmem_device.a" "${nvshmem_dir}/lib/libnvshmem_host.so.3")
+endif()

@@ -13,10 +13,13 @@ namespace moe::bench {
 
 constexpr char kUsage[] =
     "usage: kernel_bench [OPTION...] RANKS HIDDEN EXPERTS TOP_K TOKENS...\n"
+    "       kernel_bench [OPTION...] --splits RANKS HIDDEN EXPERTS MIB...\n"
+    "  --splits    time all_to_all_v_2d of so many MiB a rank, instead of round trips\n"
     "  --transport auto|direct|stream\n"
     "  --wire plain|fp8|nvfp4\n"
     "  --sms N     SMs for each rank, instead of an even share of the card\n"
     "  --fenced    stream as over links that may tear 128-byte stores\n"
+    "  --once      few steps and a long timeout, for sanitizers and profilers\n"
     "  --parts     also time dispatch and combine by themselves";
 
 // In the order of Transport and of Wire.
@@ -29,6 +32,8 @@ struct Options {
   int sms = 0;
   bool fenced = false;
   bool parts = false;
+  bool splits = false;
+  bool once = false;
   std::vector<int> numbers;
 
   explicit Options(const std::vector<std::string>& words) {
@@ -44,12 +49,19 @@ struct Options {
         fenced = true;
       } else if (*word == "--parts") {
         parts = true;
+      } else if (*word == "--splits") {
+        splits = true;
+      } else if (*word == "--once") {
+        once = true;
       } else {
         numbers.push_back(positive(*word));
       }
     }
-    if (numbers.size() < 5) throw std::runtime_error(kUsage);
+    if (numbers.size() < (splits ? 4 : 5)) throw std::runtime_error(kUsage);
+    if (numbers[2] > kMaxExperts) throw std::runtime_error("EXPERTS can be at most 4096");
   }
+
+  int steps(bool is_small) const { return once ? 1 : is_small ? 200 : 10; }
 
   // "auto" follows jax_moe_comm/_transports/cuda.py.
   Transport transport_for(const Dispatch&) const { return resolve(false); }

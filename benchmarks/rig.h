@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <memory>
 #include <vector>
 
@@ -23,6 +24,7 @@ class Arrays {
     size_t bytes = std::max<size_t>(count, 1) * sizeof(T);
     check(cudaMalloc(&array, bytes), "allocating an array");
     arrays_.emplace_back(array, cudaFree);
+    bytes_ += bytes;
     check(cudaMemset(array, 0xff, bytes), "poisoning an array");
     return static_cast<T*>(array);
   }
@@ -35,7 +37,10 @@ class Arrays {
     return array;
   }
 
+  size_t bytes() const { return bytes_; }
+
  private:
+  size_t bytes_ = 0;
   std::vector<std::unique_ptr<void, decltype(&cudaFree)>> arrays_;
 };
 
@@ -80,18 +85,24 @@ inline double copy_bytes_per_us() {
 class Rig {
  public:
   // `sms` of 0 divides the card evenly.
-  Rig(int ranks, int sms, bool fenced) {
+  Rig(int ranks, int sms, bool fenced, double timeout_seconds) {
     std::vector<cudaStream_t> streams = make_streams(ranks, sms);
     std::vector<PeerMemory> peers;
     for (int rank = 0; rank < ranks; ++rank) {
       // With an empty pool, a buffer's offset is its address.
-      EndpointOptions options{
-          0,     rank, ranks, uint32_t(rank), sms_, kTimeoutSeconds, {}, ranks <= kMaxStreamRanks,
-          fenced};
+      EndpointOptions options{0,      rank,
+                              ranks,  uint32_t(rank),
+                              sms_,   timeout_seconds,
+                              {},     /*streams=*/true,
+                              fenced, /*networked=*/false};
       auto& endpoint = endpoints_.emplace_back(std::make_unique<Endpoint>(options));
       peers.push_back({endpoint->allocate_workspace(), -1, {}});
-      callers_.push_back(
-          {endpoint->view(), arrays_.upload(std::vector{options.position}), 0, streams[rank], {}});
+      callers_.push_back({endpoint->view(),
+                          arrays_.upload(std::vector{options.position}),
+                          0,
+                          streams[rank],
+                          {},
+                          {}});
     }
     for (auto& endpoint : endpoints_) endpoint->connect(peers);
     for (const PeerMemory& peer : peers) close(peer.workspace_descriptor);
@@ -99,6 +110,15 @@ class Rig {
 
   int ranks() const { return callers_.size(); }
   int sms() const { return sms_; }
+  size_t workspace_bytes() const { return callers_[0].self.workspace_bytes(); }
+
+  // Spreads the host's work over threads.
+  void for_each_rank(const std::function<void(int)>& work) const {
+    std::vector<std::future<void>> results;
+    for (int rank = 0; rank < ranks(); ++rank)
+      results.push_back(std::async(std::launch::async, work, rank));
+    for (auto& result : results) result.get();
+  }
 
   // The median time of `step(caller)`, with every rank replaying a graph of `steps` of them.
   double time_us(int steps, const std::function<void(const Caller&)>& step) const {
@@ -122,8 +142,6 @@ class Rig {
   }
 
  private:
-  static constexpr double kTimeoutSeconds = 5;
-
   // Green contexts keep a rank that waits from taking the SMs of the rank that it waits for.
   std::vector<cudaStream_t> make_streams(int ranks, int sms) {
     CUdevResource card;
@@ -171,7 +189,7 @@ class Rig {
     for (const Caller& caller : callers_)
       check(cudaStreamSynchronize(caller.stream), "waiting for a rank");
     for (const auto& endpoint : endpoints_) {
-      if (endpoint->verdict().word != 0) throw std::runtime_error("the group failed");
+      if (auto complaint = endpoint->complaint()) throw std::runtime_error(*complaint);
     }
   }
 

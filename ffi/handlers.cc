@@ -18,6 +18,7 @@ namespace ffi = xla::ffi;
 struct CallAttributes {
   int64_t group;
   int64_t transport;
+  int64_t collective;
   int64_t tag;
   int64_t tokens;
   int64_t top_k;
@@ -33,9 +34,9 @@ struct CallAttributes {
 
 #define MOE_MEMBER(name) xla::ffi::StructMember<decltype(moe::CallAttributes::name)>(#name)
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(moe::CallAttributes, MOE_MEMBER(group), MOE_MEMBER(transport),
-                                      MOE_MEMBER(tag), MOE_MEMBER(tokens), MOE_MEMBER(top_k),
-                                      MOE_MEMBER(layout), MOE_MEMBER(rows), MOE_MEMBER(groups),
-                                      MOE_MEMBER(align), MOE_MEMBER(pad_empty),
+                                      MOE_MEMBER(collective), MOE_MEMBER(tag), MOE_MEMBER(tokens),
+                                      MOE_MEMBER(top_k), MOE_MEMBER(layout), MOE_MEMBER(rows),
+                                      MOE_MEMBER(groups), MOE_MEMBER(align), MOE_MEMBER(pad_empty),
                                       MOE_MEMBER(zero_padding));
 
 namespace moe {
@@ -83,12 +84,14 @@ class Frame {
     ffi::AnyBuffer scratch = next_result();
     scratch_ = static_cast<char*>(scratch.untyped_data());
     scratch_left_ = scratch.size_bytes();
-    int device;
-    check(cudaGetDevice(&device), "finding the current GPU");
-    const Endpoint& endpoint = find_endpoint(attributes.group, device, scratch_);
+    const Endpoint& endpoint = find_endpoint(attributes.group, scratch_);
     pool_ = endpoint.options().pool;
-    caller_ = {endpoint.view(), nullptr, uint64_t(attributes.tag), stream,
-               Transport(attributes.transport)};
+    caller_ = {endpoint.view(),
+               nullptr,
+               uint64_t(attributes.tag),
+               stream,
+               Transport(attributes.transport),
+               CallKind(attributes.collective)};
     caller_.position = static_cast<const uint32_t*>(next_operand().untyped_data());
     require(attributes.top_k >= 1 && attributes.top_k <= kMaxTopK, "top_k", "is out of range");
     require(attributes.groups >= 1 && attributes.align >= 1, "the layout", "is malformed");
@@ -156,9 +159,9 @@ class Frame {
                                     : nullptr;
   }
 
-  // The rest of the operands, and of the results.
+  // The rest of the results, and an operand for each. Any others are the results' own buffers.
   Payload payload(Integers formats) {
-    Payload payload{int(operands_.size() - operands_taken_), {}};
+    Payload payload{int(results_.size() - results_taken_), {}};
     require(payload.count <= kMaxFields, "x", "has too many leaves");
     for (int i = 0; i < payload.count; ++i) {
       RowFormat format(formats, i);
@@ -213,13 +216,22 @@ int64_t weight_bytes(FloatType type) {
   return type == FloatType::kFloat64 ? sizeof(double) : sizeof(float);
 }
 
-Dispatch describe_dispatch(Frame& frame, Integers formats, int64_t experts) {
+Dispatch describe_dispatch(Frame& frame, Integers formats, int64_t experts, bool by_splits) {
   require(experts >= 1 && experts <= kMaxExperts, "num_experts", "is out of range");
   int64_t local_experts = (experts + frame.ranks() - 1) / frame.ranks();
   Dispatch call{};
   call.plan = frame.plan_shape();
   call.experts = experts;
-  call.ids = frame.operand<int32_t>("expert_ids", frame.choices());
+  if (by_splits) {
+    require(experts % frame.ranks() == 0 && call.plan.top_k == 1 &&
+                call.plan.layout.kind == LayoutKind::kRagged,
+            "splits", "is malformed");
+    call.splits = frame.operand<int32_t>("splits", experts);
+    call.ids = frame.result<int32_t>("the rows' experts", frame.choices());
+    call.received_splits = frame.result<int32_t>("received.splits", experts);
+  } else {
+    call.ids = frame.operand<int32_t>("expert_ids", frame.choices());
+  }
   call.plan.ranks = frame.result<int32_t>("route", frame.choices(), Access::kShared);
   call.plan.rows = frame.result<int32_t>("route", frame.choices(), Access::kShared);
   RouteStatistics& route = call.route;
@@ -268,7 +280,7 @@ Scale describe_scale(Frame& frame, Integers formats, bool scales, bool dots) {
   return call;
 }
 
-Combine describe_combine(Frame& frame, Integers formats, bool weighted,
+Combine describe_combine(Frame& frame, Integers formats, bool weighted, bool verbatim,
                          ffi::Span<const float> narrow) {
   RowFormat format(formats, 0);
   int64_t row_bytes = format.bytes;
@@ -276,7 +288,8 @@ Combine describe_combine(Frame& frame, Integers formats, bool weighted,
   Combine call{};
   call.plan = frame.plan();
   call.codec = format.codec;
-  call.narrow_format = {narrow[0], narrow[1], narrow[2], narrow[3]};
+  call.rounding = {narrow[0], narrow[1], narrow[2], narrow[3], verbatim};
+  call.poison = format.poison;
   call.row_bytes = row_bytes;
   call.staging = frame.scratch(call.staging_bytes(frame.ranks()));
   call.y = frame.operand<char>("y", frame.rows() * row_bytes, format.access_unless_packed());
@@ -288,19 +301,39 @@ Combine describe_combine(Frame& frame, Integers formats, bool weighted,
   return call;
 }
 
+template <class Body>
+ffi::Error reporting_errors(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
+                      std::string("jax_moe_comm: ") + error.what());
+  }
+}
+
+// XLA runs this stage before each execution of a program, also where it replays the calls from a
+// graph. So a loop stops once its group has failed, at no cost to the device.
+ffi::Error refuse_if_failed(ffi::RemainingArgs, ffi::RemainingRets results,
+                            ffi::Dictionary attributes) {
+  return reporting_errors([&] {
+    auto call = attributes.get<CallAttributes>("call");
+    auto scratch = results.get<ffi::AnyBuffer>(0);
+    require(call.has_value() && scratch.has_value(), "the call", "is malformed");
+    if (auto complaint = find_endpoint(call->group, (*scratch)->untyped_data()).complaint())
+      throw std::runtime_error(*complaint);
+  });
+}
+
 // Makes a handler of a function that describes a call, given its frame and its own attributes.
 template <class Description, class... Attributes>
 auto launching(Description (*describe)(Frame&, Attributes...)) {
   return [describe](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                     CallAttributes common, Attributes... attributes) {
-    try {
+    return reporting_errors([&] {
       Frame frame(stream, common, operands, results);
       launch(frame.caller(), describe(frame, attributes...));
-      return ffi::Error::Success();
-    } catch (const std::exception& error) {
-      return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
-                        std::string("jax_moe_comm: ") + error.what());
-    }
+    });
   };
 }
 
@@ -317,14 +350,21 @@ constexpr auto kCapturable = ffi::Traits::kCmdBufferCompatible;
 
 }  // namespace
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_refuse_if_failed, refuse_if_failed,
+                              ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs(),
+                              {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_dispatch, launching(describe_dispatch),
-                              binding().Attr<int64_t>("experts"), {kCapturable});
+                              binding().Attr<int64_t>("experts").Attr<bool>("by_splits"),
+                              {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_redispatch, launching(describe_redispatch), binding(),
                               {kCapturable});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_scale, launching(describe_scale),
                               binding().Attr<bool>("scales").Attr<bool>("dots"), {kCapturable});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    moe_combine, launching(describe_combine),
-    binding().Attr<bool>("weighted").Attr<ffi::Span<const float>>("narrow_format"), {kCapturable});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_combine, launching(describe_combine),
+                              binding()
+                                  .Attr<bool>("weighted")
+                                  .Attr<bool>("verbatim")
+                                  .Attr<ffi::Span<const float>>("narrow_format"),
+                              {kCapturable});
 
 }  // namespace moe

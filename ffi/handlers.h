@@ -4,6 +4,7 @@
 #include "xla/ffi/api/c_api.h"
 
 extern "C" {
+XLA_FFI_Handler moe_refuse_if_failed;
 XLA_FFI_Handler moe_dispatch;
 XLA_FFI_Handler moe_redispatch;
 XLA_FFI_Handler moe_scale;

@@ -4,6 +4,8 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "memory/check.h"
+
 namespace moe {
 namespace {
 
@@ -36,7 +38,9 @@ Endpoint& obtain_endpoint(int64_t group, const EndpointOptions& options) {
   return *endpoint;
 }
 
-const Endpoint& find_endpoint(int64_t group, int device, const void* buffer) {
+const Endpoint& find_endpoint(int64_t group, const void* buffer) {
+  int device;
+  check(cudaGetDevice(&device), "finding the current GPU");
   Endpoint* endpoint =
       search(group, [&](const Endpoint& known) { return known.options().pool.holds(buffer, 1); });
   if (!endpoint)

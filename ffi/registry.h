@@ -11,8 +11,8 @@ namespace moe {
 // Makes the endpoint the first time it is asked for. It lives as long as the process.
 Endpoint& obtain_endpoint(int64_t group, const EndpointOptions& options);
 
-// The group's open endpoint on `device`. Where ranks share the device, it is the one whose pool
+// The group's open endpoint on the current GPU. Where ranks share it, it is the one whose pool
 // holds `buffer`. Throws if there is none.
-const Endpoint& find_endpoint(int64_t group, int device, const void* buffer);
+const Endpoint& find_endpoint(int64_t group, const void* buffer);
 
 }  // namespace moe

@@ -1,9 +1,19 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models in JAX."""
 
+from jax_moe_comm._collectives import Received
 from jax_moe_comm._errors import CommError
 from jax_moe_comm._group import Group
 from jax_moe_comm._layouts import PerExpert, PerRank, Ragged
 from jax_moe_comm._route import Route
 from jax_moe_comm._runtime.selection import available_transports
 
-__all__ = ["CommError", "Group", "PerExpert", "PerRank", "Ragged", "Route", "available_transports"]
+__all__ = [
+    "CommError",
+    "Group",
+    "PerExpert",
+    "PerRank",
+    "Ragged",
+    "Received",
+    "Route",
+    "available_transports",
+]

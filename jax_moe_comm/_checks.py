@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# ffi/device/workspace.h sizes its tables by the first five.
+from jax_moe_comm._compat import detach_if_empty
+
+# ffi/device/workspace.h sizes its tables by the first four.
 MAX_RANKS = 256
 MAX_TOP_K = 32
 MAX_EXPERTS = 4096
 MAX_LEAVES = 16
-MAX_STREAM_RANKS = 32
 # Rows and choices are numbered in int32, with room to add two such numbers.
 MAX_ROWS = 2**30
 
@@ -51,10 +52,21 @@ def int32_array(name: str, value: Any) -> jax.Array:
     integers = array(name, value)
     if not jnp.issubdtype(integers.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, but has {integers.dtype}")
+    integers = detach_if_empty(integers)
     own, narrow = jnp.iinfo(integers.dtype), jnp.iinfo(jnp.int32)
     if own.max > narrow.max:
         integers = jnp.clip(integers, max(own.min, narrow.min), narrow.max)
     return integers.astype(jnp.int32)
+
+
+def one_per_rank(name: str, value: Any, ranks: int) -> jax.Array:
+    counts = int32_array(name, value)
+    if counts.shape != (ranks,):
+        raise ValueError(
+            f"{name} must have shape ({ranks},), a count for each rank, but has shape "
+            f"{counts.shape}"
+        )
+    return counts
 
 
 def leading_shape(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) -> None:

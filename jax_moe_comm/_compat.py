@@ -23,3 +23,8 @@ def detach_if_empty(value: jax.Array) -> jax.Array:
 
 def varying_axes(value: jax.Array) -> frozenset[str]:
     return jax.typeof(value).manual_axis_type.varying
+
+
+def without_varying(aval: Any, axes: tuple[str, ...]) -> Any:
+    kinds = aval.manual_axis_type
+    return aval.update(manual_axis_type=kinds.update(varying=kinds.varying - set(axes)))

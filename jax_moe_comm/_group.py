@@ -1,12 +1,14 @@
 """The public face of a group of ranks."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_moe_comm import _calls, _indexed
+from jax_moe_comm import _calls, _collectives
+from jax_moe_comm._collectives import Received
 from jax_moe_comm._errors import CommError
 from jax_moe_comm._layouts import Layout, Ragged
 from jax_moe_comm._plan import Team
@@ -24,8 +26,11 @@ _open_groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDicti
 class Group:
     """The ranks along some axes of a mesh, among which tokens go to their experts and back.
 
-    Make it once, outside `jit`, in every process of the mesh. Call `dispatch`, `redispatch` and
-    `combine` inside a `shard_map` over that mesh, with every rank making the same calls.
+    Make it once, outside `jit`, in every process of the mesh. Its calls go inside a `shard_map`
+    over that mesh, and every rank makes the same ones.
+
+    In the row collectives, a negative split, a run past the end of an array, an index out of range,
+    or counts that the two sides disagree on give NaN floats. On CUDA kernels they fail the group.
 
     With R ranks and L = ceil(num_experts / R), expert `e` is local expert `e % L` of rank `e // L`.
 
@@ -33,11 +38,12 @@ class Group:
       mesh: the mesh. An abstract or compile-only one gives a group that can only be lowered.
       axis_name: a mesh axis or a tuple of them. Each position on the other axes is a group of its
         own.
-      transport: "direct" or "stream" for CUDA kernels, or "xla" for `jax.lax` collectives. "auto"
-        picks the faster kernels for each call, and takes "xla" where none can run.
+      transport: "direct" or "stream" for CUDA kernels on one host, "nvshmem" for kernels across
+        hosts, or "xla" for `jax.lax` collectives. "auto" picks the faster of the first two for each
+        call, and takes "xla" where neither can run.
       num_sms: the most SMs that a call may use on each GPU. None means all of them.
       timeout: how many seconds a kernel waits for another rank. A call that fails
-        returns NaN floats and zero counts, and `check` says why.
+        returns NaN floats and zero counts, `check` says why, and later programs raise.
 
     Raises:
       CommError: if the transport that was named cannot work here.
@@ -140,6 +146,58 @@ class Group:
         """
         return _calls.combine(self._team_for("combine"), y, route, weights, wire)
 
+    def all_to_all_v(self, x: Any, splits: jax.Array, *, capacity: int) -> tuple[Any, Received]:
+        """Sends consecutive runs of rows to ranks 0 to R - 1, where they arrive packed by source.
+
+        Args:
+          x: a pytree of arrays `[T, ...]` of any dtype.
+          splits: `[R]`, the rows for each rank. Rows after the last run stay behind.
+          capacity: the number of rows of the result. Those that would land past it are dropped.
+
+        Returns:
+          Arrays `[capacity, ...]` with the structure of `x`, whose unused rows are zero, and a
+          record of what arrived.
+        """
+        return _collectives.all_to_all_v(self._team_for("all_to_all_v"), x, splits, capacity)
+
+    def all_to_all_v_2d(
+        self, x: Any, splits: jax.Array, *, capacity: int, align: int = 1, pad_empty: bool = False
+    ) -> tuple[Any, Received]:
+        """Sends runs of rows to experts, where they arrive by (local expert, source rank).
+
+        For example, with two ranks of two experts, `capacity=6` and `align=2`:
+
+            rank  x          splits            out                 received.offsets
+            0     [a, b, c]  [[1, 1], [0, 1]]  [a, 0, b, d, e, 0]  [[0, 1], [2, 3]]
+            1     [d, e, f]  [[0, 2], [1, 0]]  [f, 0, c, 0, 0, 0]  [[0, 0], [2, 3]]
+
+        Args:
+          x: a pytree of arrays `[T, ...]` of any dtype.
+          splits: `[R, L]`, the lengths of consecutive runs for each rank's local experts.
+          capacity: the number of rows of the result. Those that would land past it are dropped.
+          align: each expert's group is padded with zero rows to a multiple of this.
+          pad_empty: whether an expert with no rows gets `align` rows instead of none.
+
+        Returns:
+          As for `all_to_all_v`, with `[L, R]` splits and offsets.
+        """
+        team = self._team_for("all_to_all_v_2d")
+        return _collectives.all_to_all_v_2d(team, x, splits, capacity, align, pad_empty)
+
+    def all_to_all_v_2d_inverse(self, y: Any, received: Received, *, capacity: int) -> Any:
+        """Sends rows back to the ranks and the places that they came from.
+
+        Args:
+          y: a pytree of arrays of any dtype, laid out like the rows that arrived.
+          received: from `all_to_all_v_2d` or `all_to_all_v`.
+          capacity: the number of rows of the result.
+
+        Returns:
+          Arrays `[capacity, ...]`. Rows that were not sent, or were dropped, are zero.
+        """
+        team = self._team_for("all_to_all_v_2d_inverse")
+        return _collectives.inverse(team, y, received, capacity)
+
     def all_to_all_indexed(
         self,
         x: Any,
@@ -154,9 +212,7 @@ class Group:
         """Sends chosen rows to chosen places on other ranks.
 
         The rows `x[send_indices]`, grouped by destination, land at `out[recv_indices]`, grouped by
-        source. Entries past the sums of the counts are ignored. A rank with a negative count, an
-        index out of range, or counts that its peers do not share sends nothing and gets NaN floats.
-        On the CUDA transports that fails the group.
+        source. Entries past the sums of the counts are ignored.
 
         Args:
           x: a pytree of arrays `[T, ...]` of any dtype.
@@ -172,7 +228,52 @@ class Group:
         """
         team = self._team_for("all_to_all_indexed")
         send, receive = (send_indices, send_counts), (recv_indices, recv_counts)
-        return _indexed.all_to_all_indexed(team, x, send, receive, capacity, wire)
+        return _collectives.all_to_all_indexed(team, x, send, receive, capacity, wire)
+
+    def ragged_all_to_all(
+        self,
+        operand: jax.Array,
+        output: jax.Array,
+        input_offsets: jax.Array,
+        send_sizes: jax.Array,
+        output_offsets: jax.Array,
+        recv_sizes: jax.Array,
+    ) -> jax.Array:
+        """`jax.lax.ragged_all_to_all` over the group, on any platform.
+
+        Slices of `operand` may overlap, and their gradients add up. Those of `output` must not.
+
+        Args:
+          operand: `[N, ...]` of any dtype.
+          output: `[M, ...]`, which gives the rows that nothing is written to.
+          input_offsets: `[K]`, where each slice starts in `operand`. Each rank in turn gets K / R.
+          send_sizes: `[K]`, the rows of each slice.
+          output_offsets: `[K]`, where each slice lands on the rank that it goes to.
+          recv_sizes: `[K]`, the rows of each slice that comes here, by source.
+
+        Returns:
+          `output` with the slices that arrived.
+        """
+        lists = {
+            "input_offsets": input_offsets,
+            "send_sizes": send_sizes,
+            "output_offsets": output_offsets,
+            "recv_sizes": recv_sizes,
+        }
+        team = self._team_for("ragged_all_to_all")
+        return _collectives.ragged_all_to_all(team, operand, output, lists)
+
+    def all_to_all(self, x: Any) -> Any:
+        """`jax.lax.all_to_all(x, axis_name, 0, 0, tiled=True)`, for each array of a pytree."""
+        return _collectives.all_to_all(self._team_for("all_to_all"), x)
+
+    def broadcast(self, x: Any, root: int = 0) -> Any:
+        """The pytree `x` of rank `root`, on every rank. Its type is invariant, like `psum`'s."""
+        return _collectives.broadcast(self._team_for("broadcast"), x, root)
+
+    def put(self, x: Any, perm: Iterable[tuple[int, int]]) -> Any:
+        """`jax.lax.ppermute(x, axis_name, perm)`: a rank that is no destination gets zeros."""
+        return _collectives.put(self._team_for("put"), x, perm)
 
     def check(self) -> None:
         """Waits for this process's queued work, and raises `CommError` if the group has failed."""
@@ -189,7 +290,7 @@ class Group:
             self._connection.reset()
 
     def close(self) -> None:
-        """Ends the group in this process. Its memory is freed once no equal group is open."""
+        """Ends the group in this process, once no equal group is open. Peers' next calls fail."""
         was_open = _open_groups.pop(id(self), None) is not None
         if was_open and self._connection and self not in list(_open_groups.values()):
             self._connection.close()

@@ -58,18 +58,28 @@ class Leaf:
         return jnp.issubdtype(self.original.dtype, kind)
 
 
+def leading_size(name: str, x: Any, most: int) -> int:
+    """The number of rows of a pytree's first array, or 0 if it has none."""
+    for leaf in jax.tree.leaves(x)[:1]:
+        shape = _checks.array(name, leaf).shape
+        if not shape or shape[0] > most:
+            raise ValueError(f"{name} must have from 0 to {most} rows, but has shape {shape}")
+        return shape[0]
+    return 0
+
+
 class Payload:
     """A pytree `x` of arrays with one row per token, and how each is to travel."""
 
-    def __init__(self, x: Any, tokens: int, wire: Any) -> None:
+    def __init__(self, x: Any, tokens: int, wire: Any, root: str = "x") -> None:
         named, self._structure = jax.tree.flatten_with_path(x)
         if len(named) > _checks.MAX_LEAVES:
             raise ValueError(
-                f"x may have at most {_checks.MAX_LEAVES} leaves, but has {len(named)}"
+                f"{root} may have at most {_checks.MAX_LEAVES} leaves, but has {len(named)}"
             )
         self.leaves = []
         for key_path, value in named:
-            name = "x" + jax.tree_util.keystr(key_path)
+            name = root + jax.tree_util.keystr(key_path)
             array = _checks.array(name, value)
             _checks.leading_shape(name, array, (tokens,), "a row for each token")
             self.leaves.append(Leaf(name, array, 1))

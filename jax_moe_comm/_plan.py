@@ -47,6 +47,10 @@ class RowLayout:
     def rows(self) -> int:
         return math.prod(self.shape)
 
+    def padded(self, loads: jax.Array) -> jax.Array:
+        """The rows that Ragged gives to groups of `loads` tokens, if there is room."""
+        return jnp.maximum(-(-loads // self.align), int(self.pad_empty)) * self.align
+
 
 class Plan(NamedTuple):
     """Where each choice goes. PerRank lists only a token's first choice on each rank."""
@@ -55,6 +59,10 @@ class Plan(NamedTuple):
     rows: jax.Array  # [T, k]; the row on that rank
     filled: jax.Array  # [groups]; how many rows of each of this rank's groups hold a token
 
+    def refused_unless(self, is_sound: jax.Array) -> "Plan":
+        """On a path that may refuse, this poisons all ranks' results and fails a native group."""
+        return self._replace(filled=jnp.where(is_sound, self.filled, -1))
+
 
 @dataclasses.dataclass(frozen=True)
 class Path:
@@ -62,11 +70,29 @@ class Path:
 
     team: Team
     layout: RowLayout
-    # Whether an id of `num_experts` or more fails a native group, instead of being skipped.
-    refuses_invalid_ids: bool = False
+    collective: str | None = None  # The row collective that the call is part of.
+    may_refuse: bool = False
 
     def with_zero_padding(self) -> "Path":
-        return Path(self.team, dataclasses.replace(self.layout, zero_padding=True))
+        return dataclasses.replace(self, layout=dataclasses.replace(self.layout, zero_padding=True))
+
+    def gathers_bits(self, plan: Plan) -> bool:
+        """Whether `gather` has nothing to add up, and so returns rows of any dtype untouched."""
+        return self.collective is not None and plan.ranks.shape[1] == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """How whole arrays move between ranks."""
+
+    name: str  # "all_to_all", "put", "broadcast", or the last one's transpose, "reduce".
+    pairs: tuple[tuple[int, int], ...] = ()
+    root: int = 0
+    part_of: str | None = None
+
+    @property
+    def collective(self) -> str:
+        return self.part_of or ("broadcast" if self.name == "reduce" else self.name)
 
 
 def local_experts(num_experts: int, ranks: int) -> int:

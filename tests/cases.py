@@ -88,3 +88,41 @@ def draw_indexed(rng, ranks, tokens, capacity, entries):
     send[np.arange(entries) >= counts.sum(1)[:, None]] = 10**6
     receive[np.arange(entries) >= counts.sum(0)[:, None]] = -7
     return [array.astype(np.int32) for array in (send, counts, receive, counts.T)]
+
+
+def draw_splits(rng, ranks, experts, tokens, style="random"):
+    """`[source, rank, expert]`. The last few tokens stay behind."""
+    shares = rng.random((ranks, ranks * experts)) ** 4
+    if style == "one run":
+        shares = (shares == shares.max(1, keepdims=True)) * 1.0
+    splits = [rng.multinomial(tokens * 7 // 8, own / own.sum()) for own in shares]
+    return np.int32(splits).reshape(ranks, ranks, experts)
+
+
+def draw_ragged(rng, ranks, slices, tokens, rows, overlap=False):
+    """The four index arguments of `ragged_all_to_all`: slices out of order, with gaps between."""
+
+    def scatter(sizes, room):
+        order = rng.permutation(len(sizes))
+        gaps = np.sort(rng.integers(0, room - sizes.sum() + 1, len(sizes)))
+        return (np.cumsum(sizes[order]) - sizes[order] + gaps)[np.argsort(order)]
+
+    def swapped(values):
+        return values.reshape(ranks, ranks, slices).swapaxes(0, 1).reshape(ranks, -1)
+
+    count = ranks * slices
+    sizes = rng.integers(
+        0, min(tokens if overlap else tokens // count, rows // count) + 1, (ranks, count)
+    )
+    if overlap:
+        starts = rng.integers(0, tokens - sizes + 1)
+    else:
+        starts = np.stack([scatter(own, tokens) for own in sizes])
+    targets = swapped(np.stack([scatter(own, rows) for own in swapped(sizes)]))
+    starts[sizes == 0] = -5  # Nothing reads the offset of an empty slice.
+    return [array.astype(np.int32) for array in (starts, sizes, targets, swapped(sizes))]
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.tobytes() == expected.tobytes()

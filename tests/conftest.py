@@ -1,3 +1,5 @@
+import contextlib
+import importlib.util
 import os
 
 import hypothesis
@@ -22,7 +24,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-NATIVE_RIGS = ["processes-direct", "processes-stream", "threads-direct", "threads-stream"]
+NATIVE_RIGS = [
+    "processes-direct",
+    "processes-stream",
+    "processes-nvshmem",
+    "threads-direct",
+    "threads-stream",
+]
+XLA_RIGS = ["cpu-xla", "hosts-xla", "processes-xla"]
 MULTI_GPU_RIGS = ["gpus-direct", "gpus-stream", "gpus-xla"]
 
 
@@ -40,15 +49,19 @@ def pytest_generate_tests(metafunc):
         return
     names = NATIVE_RIGS
     if metafunc.definition.path.parent.name != "gpu":
-        names = ["cpu-xla", *names, *(MULTI_GPU_RIGS if rigs.gpu_count() > 1 else [])]
-    if metafunc.definition.get_closest_marker("once_per_rig"):
-        names = [name for name in names if name.endswith("stream")]
+        names = [*XLA_RIGS, *names, *(MULTI_GPU_RIGS if rigs.gpu_count() > 1 else [])]
+    if marker := metafunc.definition.get_closest_marker("rigs"):
+        names = [name for name in names if any(part in name for part in marker.args)]
     metafunc.parametrize("rig", names, indirect=True, scope="session")
+
+
+def _lacking(config, reason):
+    (pytest.fail if config.getoption("--require-gpu") else pytest.skip)(reason)
 
 
 def _need_gpu(config):
     if rigs.gpu_count() == 0:
-        (pytest.fail if config.getoption("--require-gpu") else pytest.skip)("JAX finds no CUDA GPU")
+        _lacking(config, "JAX finds no CUDA GPU")
 
 
 @pytest.fixture
@@ -59,8 +72,19 @@ def gpu(request):
 @pytest.fixture(scope="session")
 def rig(request):
     kind, transport = request.param.split("-")
-    if kind != "cpu":
+    if kind not in ("cpu", "hosts"):
         _need_gpu(request.config)
+    if transport == "nvshmem" and not importlib.util.find_spec("_jax_moe_comm_nvshmem"):
+        _lacking(request.config, "this install has no NVSHMEM kernels")
     rig = rigs.Rig(kind, transport)
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def own_rig(rig):
+    """Makes rigs like `rig` with other settings, or for jobs that leave them unfit for more."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *options, **settings: stack.enter_context(
+            contextlib.closing(rigs.Rig(rig.kind, rig.transport, *options, **settings))
+        )

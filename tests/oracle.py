@@ -206,3 +206,55 @@ def indexed_moves(send_indices, send_counts, recv_indices, recv_counts):
                 )
             )
     return moves
+
+
+def split_moves(splits, capacity, align=1, pad_empty=False):
+    """The moves of an `all_to_all_v_2d` of `splits[source, rank, expert]`, and its `Received`."""
+    ranks, _, experts = splits.shape
+    starts = (np.cumsum(splits.reshape(ranks, -1), 1).reshape(splits.shape)) - splits
+    offsets = np.zeros((ranks, experts, ranks), np.int32)
+    dropped = np.zeros((ranks, 1), np.int32)
+    moves = []
+    for rank in range(ranks):
+        row = 0
+        for expert in range(experts):
+            group_start = row
+            for source in range(ranks):
+                offsets[rank, expert, source] = row
+                for i in range(splits[source, rank, expert]):
+                    if row < capacity:
+                        moves.append(((source, starts[source, rank, expert] + i), (rank, row)))
+                    else:
+                        dropped[rank] += 1
+                    row += 1
+            row = group_start + _round_up(row - group_start or int(pad_empty), align)
+    arrived = splits.transpose(1, 2, 0).astype(np.int32)
+    return moves, {"splits": arrived, "offsets": offsets, "dropped": dropped}
+
+
+def ragged_moves(input_offsets, send_sizes, output_offsets):
+    ranks, slices = send_sizes.shape
+    return [
+        (
+            (source, input_offsets[source, number] + i),
+            (number * ranks // slices, output_offsets[source, number] + i),
+        )
+        for source, number in np.ndindex(ranks, slices)
+        for i in range(send_sizes[source, number])
+    ]
+
+
+def moved(x, moves, rows):
+    """`rows` is what each rank starts with, or how many zero rows."""
+    out = np.zeros((len(x), rows, *x.shape[2:]), x.dtype) if np.isscalar(rows) else rows.copy()
+    for source, destination in moves:
+        out[destination] = x[source]
+    return out
+
+
+def moved_back(y, moves, rows):
+    """The transpose of `moved`, in float64."""
+    sums = np.zeros((len(y), rows, *y.shape[2:]))
+    for source, destination in moves:
+        sums[source] += y[destination].astype(np.float64)
+    return sums

@@ -34,6 +34,15 @@ def indexed(ep, **changes):
     return ep.all_to_all_indexed(X, **dict.fromkeys(names, IDS[:4, 0]) | {"capacity": 5} | changes)
 
 
+def split(ep, x=X, splits=IDS[:4], **options):
+    return ep.all_to_all_v_2d(x, splits, capacity=5, **options)
+
+
+def ragged(ep, **changes):
+    names = "input_offsets", "send_sizes", "output_offsets", "recv_sizes"
+    return ep.ragged_all_to_all(X, **dict.fromkeys(names, IDS[:4, 0]) | {"output": X} | changes)
+
+
 CALLS = [
     (TypeError, "expert_ids .* integer .* float32", lambda ep: dispatch(ep, ids=WEIGHTS)),
     (TypeError, "expert_ids must be an array", lambda ep: dispatch(ep, ids=[[0]])),
@@ -70,6 +79,40 @@ CALLS = [
     (ValueError, "recv_indices must be a vector", lambda ep: indexed(ep, recv_indices=IDS)),
     (TypeError, "send_indices .* integer", lambda ep: indexed(ep, send_indices=X[0])),
     (ValueError, "capacity must be from 0", lambda ep: indexed(ep, capacity=-1)),
+    (
+        ValueError,
+        r"splits .* \(4,\).* \(5,\)",
+        lambda ep: ep.all_to_all_v(X, IDS[:, 0], capacity=1),
+    ),
+    (TypeError, "splits .* integer", lambda ep: ep.all_to_all_v(X, X[:4, 0], capacity=1)),
+    (ValueError, r"x must have .* rows.* \(\)", lambda ep: split(ep, X[0, 0])),
+    (ValueError, "x must have from 0 to", lambda ep: split(ep, jnp.zeros(2**28 + 1, bool))),
+    (ValueError, r"splits .*\[4, local experts\].* \(5, 2\)", lambda ep: split(ep, splits=IDS)),
+    (ValueError, "splits .* 1 to 1024", lambda ep: split(ep, splits=np.zeros((4, 1025), int))),
+    (ValueError, "align must be from 1", lambda ep: split(ep, align=0)),
+    (TypeError, "pad_empty must be", lambda ep: split(ep, pad_empty=1)),
+    (TypeError, "received must be", lambda ep: ep.all_to_all_v_2d_inverse(X, IDS, capacity=5)),
+    (
+        ValueError,
+        "received must be one rank's share",
+        lambda ep: ep.all_to_all_v_2d_inverse(
+            X, jax.tree.map(lambda a: jnp.concatenate([a, a]), split(ep)[1]), capacity=5
+        ),
+    ),
+    (TypeError, "output must have operand's dtype", lambda ep: ragged(ep, output=IDS)),
+    (ValueError, r"output .* \(5, 8\).* \(5, 2\)", lambda ep: ragged(ep, output=WEIGHTS)),
+    (ValueError, r"recv_sizes .* \(5,\)", lambda ep: ragged(ep, recv_sizes=IDS[:, 0])),
+    (
+        ValueError,
+        r"input_offsets .* 4 ranks.* \(5,\)",
+        lambda ep: ragged(ep, input_offsets=IDS[:, 0]),
+    ),
+    (TypeError, "send_sizes .* integer", lambda ep: ragged(ep, send_sizes=X[:4, 0])),
+    (ValueError, r"x\[0\] .* 4 ranks divide.* \(5, 8\)", lambda ep: ep.all_to_all([X])),
+    (ValueError, "root must be from 0 to 3", lambda ep: ep.broadcast(X, 4)),
+    (TypeError, "perm must list", lambda ep: ep.put(X, [0, 1])),
+    (ValueError, "rank in perm must be from 0 to 3", lambda ep: ep.put(X, [(0, 4)])),
+    (ValueError, "perm must not repeat", lambda ep: ep.put(X, [(0, 1), (2, 1)])),
     (TypeError, "route must be the Route", lambda ep: ep.combine(X, IDS)),
     (ValueError, r"y .*\[40, ...\].* \(5, 8\)", lambda ep: ep.combine(X, route_of(ep))),
     (TypeError, "y must have a float dtype", lambda ep: ep.combine(*dispatch(ep, IDS))),

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jax_moe_comm as moe
-from jax_moe_comm._runtime import devices, handles, topology
+from jax_moe_comm._runtime import devices, handles
 
 from cases import by_rank
 
@@ -40,7 +40,7 @@ def test_cpus_take_xla_without_a_warning(mesh, recwarn):
 
 
 @pytest.mark.parametrize(
-    ("transport", "reason"), [("direct", "needs NVIDIA GPUs"), ("nvshmem", "does not include it")]
+    ("transport", "reason"), [("direct", "needs NVIDIA GPUs"), ("nvshmem", "needs NVIDIA GPUs")]
 )
 def test_naming_a_transport_that_cannot_work(mesh, transport, reason):
     with pytest.raises(moe.CommError, match=f"'{transport}' cannot work here: .*{reason}"):
@@ -76,37 +76,6 @@ def test_a_closed_group_refuses_calls(mesh):
 def test_ranks_follow_the_order_of_the_axes(mesh):
     assert moe.Group(mesh, "data")._spec.teams().tolist() == [[0, 4], [1, 5], [2, 6], [3, 7]]
     assert moe.Group(mesh, ("ep", "data"))._spec.teams().tolist() == [[0, 4, 1, 5, 2, 6, 3, 7]]
-
-
-def card(host="a", pool=(1, 1), gpu="0", address_space="p"):
-    return {"host": host, "pool": pool, "gpu": gpu, "address_space": address_space, "sms": 132}
-
-
-@pytest.mark.parametrize(
-    ("asked", "teams", "outcome"),
-    [
-        ("auto", [[card()] * 8], ("direct", "stream")),
-        ("auto", [[card()] * 2, [card("b")] * 2], ("direct", "stream")),
-        ("auto", [[card(), card(pool=(0, 0))]], ("stream",)),
-        ("auto", [[card()] * 33], ("direct",)),
-        ("stream", [[card()] * 2], ("stream",)),
-        ("auto", [[card(), card("b")]], "several hosts"),
-        ("direct", [[card(), card(pool=(0, 0))]], "not one preallocated pool"),
-        ("stream", [[card()] * 33], "at most 32 ranks"),
-    ],
-)
-def test_transports_follow_the_topology(asked, teams, outcome):
-    if isinstance(outcome, tuple):
-        assert topology.transports_among(asked, teams) == outcome
-    else:
-        with pytest.raises(moe.CommError, match=outcome):
-            topology.transports_among(asked, teams)
-
-
-def test_only_ranks_that_run_side_by_side_divide_a_gpu():
-    assert topology.sms_per_rank([card()] * 8, None) == 16
-    assert topology.sms_per_rank([card(gpu="0"), card(gpu="1")], None) == 132
-    assert topology.sms_per_rank([card(address_space="p"), card(address_space="q")], 24) == 24
 
 
 def test_handles_pass_only_through_a_private_inbox(tmp_path):

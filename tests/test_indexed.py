@@ -75,7 +75,7 @@ def test_faulty_lists(rig):
             lists = [array.copy() for array in good]
             lists[which][1, where] = value
             out = program(*world.put(mesh, [x, *lists]))
-            outcomes.append((out, "an index out of range" in world.complaint(ep)))
+            outcomes.append((out, "all_to_all_indexed failed" in world.complaint(ep)))
             ep.reset()
         return outcomes, world.call(ep, program, *world.put(mesh, [x, *good]))
 

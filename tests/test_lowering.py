@@ -52,12 +52,12 @@ def backward(layer, x, weights):
 
 
 def custom_calls(text):
-    return collections.Counter(re.findall(r"custom_call @jax_moe_comm_(\w+)", text))
+    return collections.Counter(re.findall(r"custom_call @jax_moe_comm_(?:nvshmem_)?(\w+)", text))
 
 
 @pytest.mark.parametrize("layout", [moe.Ragged(), moe.PerExpert(), moe.PerRank()], ids=repr)
 @pytest.mark.parametrize("wire", [None, "fp8"])
-@pytest.mark.parametrize("transport", ["direct", "stream"])
+@pytest.mark.parametrize("transport", ["direct", "stream", "nvshmem"])
 def test_each_call_is_one_custom_call(transport, wire, layout):
     text = lower(forward, transport=transport, layout=layout, wire=wire)
     assert custom_calls(text) == {"dispatch": 1, "combine": 1}
@@ -131,3 +131,50 @@ def test_xla_memory_follows_the_rows_that_move():
 def test_the_library_has_a_handler_for_each_call():
     library = pytest.importorskip("_jax_moe_comm_cuda", reason="this install has no CUDA kernels")
     assert library.handlers().keys() == {"dispatch", "redispatch", "scale", "combine"}
+
+
+def lower_collective(function, transport, ranks=8, dtype=jnp.bfloat16):
+    mesh = AbstractMesh((ranks,), ("ep",))
+    ep = moe.Group(mesh, "ep", transport=transport)
+    arguments = [
+        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P("ep")))
+        for shape, dtype in [((ranks * ranks * 3, 10), dtype), ((ranks * ranks, 2), jnp.int32)]
+    ]
+    mapped = jax.shard_map(lambda *a: function(ep, *a), mesh=mesh, in_specs=P("ep"), out_specs=P("ep"), check_vma=False)
+    return jax.jit(mapped).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def there_and_back(ep, x, splits):
+    return ep.all_to_all_v_2d_inverse(*ep.all_to_all_v_2d(x, splits, capacity=50), capacity=len(x))
+
+
+def ragged(ep, x, splits):
+    return ep.ragged_all_to_all(x, x + x, *[splits[:, 0]] * 4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8, jnp.float4_e2m1fn])
+@pytest.mark.parametrize(
+    ("function", "calls"),
+    [
+        (there_and_back, {"dispatch": 1, "combine": 1}),
+        (ragged, {"redispatch": 2}),
+        (lambda ep, x, _: ep.all_to_all(x), {"redispatch": 1}),
+        (lambda ep, x, _: ep.put(x, [(0, 1)]), {"redispatch": 1}),
+        (lambda ep, x, _: ep.broadcast(x), {"combine": 1}),
+    ],
+)
+def test_row_collectives_use_the_same_movers(function, calls, dtype):
+    text = lower_collective(function, "direct", dtype=dtype)
+    assert custom_calls(text) == calls
+    assert not re.search("while|case|all_to_all |all_reduce|collective_permute", text)
+
+
+@pytest.mark.parametrize("transport", ["direct", "stream", "nvshmem", "xla"])
+def test_row_collectives_and_their_gradients_lower_for_256_ranks(transport):
+    def calls(ep, x, splits):
+        def all_of_them(x):
+            return ep.broadcast(ep.all_to_all(ragged(ep, there_and_back(ep, x, splits), splits)))
+
+        return jax.vjp(all_of_them, x)[1](x)
+
+    assert bool(custom_calls(lower_collective(calls, transport, 256))) == (transport != "xla")

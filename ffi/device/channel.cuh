@@ -1,19 +1,27 @@
-// A warp's FIFOs to and from the same warp of every rank. Lane r looks after rank r.
+// A warp's FIFOs to and from a window of ranks, each of which has the same channel. Lane r looks
+// after the window's rank r.
 //
 // All ranks count the same steps. In each step a rank sends at most one message to each peer, and
 // both sides know whether it does and how long the message is. The step picks the FIFO's entry,
 // and its number since the group began is the flag, so one copy in shared memory serves all peers.
 //
 // The flag starts each 128-byte line (LL128), so a reader needs no fence where lines arrive whole.
-// On other links it first waits for the FIFO's head, which the writer releases after the message.
+// On other links it first waits for the entry's head, which the writer releases after the message.
 //
 // A lone warp is slow at loops, so whatever is done for each peer is spread over the lanes.
 #pragma once
 
 #include "device/copier.cuh"
+#include "device/copy.cuh"
 #include "device/exchange.cuh"
 
 namespace moe {
+
+// Consecutive ranks, at most as many as a warp has lanes.
+struct Window {
+  int first;
+  int size;
+};
 
 // The whole warp makes every call. After a failure none of them waits, sends or receives.
 class Channel {
@@ -24,15 +32,17 @@ class Channel {
   }
 
   // A channel that is not `active` has no memory, and does nothing.
-  __device__ Channel(const Exchange& exchange, int index, int buffers, bool active, bool fenced)
+  __device__ Channel(const Exchange& exchange, int index, Window window, int buffers, bool active,
+                     bool fenced)
       : exchange_(exchange),
         memory_(exchange.warp_memory()),
+        window_(window),
         buffers_(buffers),
         active_(active),
         fenced_(fenced) {
-    int peer = lane_id() < exchange.size() ? lane_id() : 0;
-    inbox_ = &exchange.fifo(index, peer, exchange.rank());
-    outbox_ = &exchange.fifo(index, exchange.rank(), peer);
+    int peer = rank_of(has_peer() ? lane_id() : 0);
+    inbox_ = &exchange.fifo_from(index, peer);
+    outbox_ = &exchange.fifo_to(index, peer);
     if (active) copier_.start(reinterpret_cast<uint64_t*>(buffer(buffers)));
   }
 
@@ -41,7 +51,17 @@ class Channel {
   __device__ Fifo* inbox() const { return inbox_; }
   __device__ Fifo* outbox() const { return outbox_; }
   __device__ uint64_t flag(int step) const { return exchange_.earlier_steps() + step + 1; }
-  __device__ unsigned self() const { return 1u << exchange_.rank(); }
+  __device__ int peers() const { return window_.size; }
+  __device__ bool has_peer() const { return lane_id() < peers(); }
+  __device__ int rank_of(int lane) const { return window_.first + lane; }
+  // Returns -1 for a rank outside the window.
+  __device__ int lane_of(int rank) const {
+    return unsigned(rank - window_.first) < unsigned(peers()) ? rank - window_.first : -1;
+  }
+  __device__ unsigned self() const {
+    int lane = lane_of(exchange_.rank());
+    return lane < 0 ? 0 : 1u << lane;
+  }
   __device__ bool failed() const { return failed_; }
   __device__ void fail() { failed_ = true; }
 
@@ -83,6 +103,8 @@ class Channel {
       if (lines.has_flag) words[lines.flag_word] = own_flag;
     }
     Copier::hand_over();
+    exchange_.pause(Moment::kInStep);
+    if constexpr (kOverNetwork) return ship(peers, slot, each, lines.bytes, step);
     // A call starts with empty FIFOs, since the call before it used the other parity.
     if (step >= kFifoDepth) await(peers, inbox_->credit, own_flag - kFifoDepth);
     if (failed_) return;
@@ -90,7 +112,7 @@ class Channel {
                   lines.bytes);
     if (fenced_) {
       Copier::await_stores();
-      if (among(peers)) store_release(outbox_->head, own_flag);
+      if (among(peers)) store_release(head(outbox_, step), own_flag);
     }
   }
 
@@ -104,10 +126,11 @@ class Channel {
       fetch(group, own, slot, bytes, step);
       if (!failed_) use(group, slot);
     });
-    if (step + kFifoDepth >= exchange_.call().steps || failed_ || lane_id() >= exchange_.size())
-      return;
+    // Over a network a credit costs a message, so only the ranks that sent something get one.
+    bool is_owed = kOverNetwork ? among(sources) : has_peer();
+    if (step + kFifoDepth >= exchange_.call().steps || failed_ || !is_owed) return;
     // Without a release, the entries were still read first: their contents decided on this store.
-    fenced_ ? store_release(outbox_->credit, flag(step))
+    fenced_ ? exchange_.raise<Fifo>(rank_of(lane_id()), outbox_->credit, flag(step))
             : store_relaxed(outbox_->credit, flag(step));
   }
 
@@ -120,10 +143,17 @@ class Channel {
   }
 
   // Counts a failed look for something from `peer`, and fails the channel when it is time to.
-  __device__ void note_miss(unsigned& misses, Deadline& deadline, int peer, Cause if_late) {
+  __device__ void note_miss(unsigned& misses, Stopwatch& watch, int peer, Cause if_late) {
     constexpr unsigned kMissesPerCheck = 128;
     if (++misses % kMissesPerCheck != 0) return;
-    failed_ = !__all_sync(kAllLanes, exchange_.has_patience(deadline, peer, if_late));
+    failed_ = !__all_sync(kAllLanes, exchange_.has_patience(watch, peer, if_late));
+  }
+
+  // Each of `lanes` waits for a word from its peer.
+  __device__ __forceinline__ void await(unsigned lanes, uint64_t& word, uint64_t target,
+                                        Cause if_late = Cause::kStalled) {
+    bool ok = !among(lanes) || exchange_.await_peer(word, target, rank_of(lane_id()), if_late);
+    failed_ |= !__all_sync(kAllLanes, ok);
   }
 
  private:
@@ -155,9 +185,21 @@ class Channel {
     return fifo->entries[exchange_.parity()][unsigned(step) % kFifoDepth];
   }
 
-  __device__ __forceinline__ void await(unsigned lanes, uint64_t& word, uint64_t target) {
-    bool ok = !among(lanes) || exchange_.await_peer(word, target, lane_id(), Cause::kStalled);
-    failed_ |= !__all_sync(kAllLanes, ok);
+  __device__ uint64_t& head(Fifo* fifo, int step) const {
+    return fifo->heads[exchange_.parity()][unsigned(step) % kFifoDepth];
+  }
+
+  // The mirror's head names the last message in an entry, whose credit frees it on both sides.
+  __device__ __forceinline__ void ship(unsigned peers, int slot, bool each, int bytes, int step) {
+    uint64_t last = head(outbox_, step);
+    await(__ballot_sync(kAllLanes, among(peers) && last > exchange_.earlier_steps()),
+          inbox_->credit, last);
+    for_each_lane(failed_ ? 0 : peers, [&](int lane) {
+      Fifo* fifo = shuffle_pointer(outbox_, lane);
+      copy_to_each(buffer(slot), entry(fifo, step), 1, bytes, kLineBytes);
+      exchange_.ship<Fifo>(rank_of(lane), entry(fifo, step), bytes, head(fifo, step), flag(step));
+      slot += each;
+    });
   }
 
   // Polls one word of each entry, which takes little bandwidth, and copies them in once that has
@@ -171,9 +213,9 @@ class Channel {
     char* from = entry(inbox_, step);
     uint64_t wanted = flag(step);
     uint64_t& last_flag = *reinterpret_cast<uint64_t*>(from + lines.bytes - kLineBytes);
-    await(remote, fenced_ ? inbox_->head : last_flag, wanted);
+    await(remote, fenced_ ? head(inbox_, step) : last_flag, wanted);
     Copier::acquire_global();
-    Deadline deadline(exchange_.call().self.timeout_ns);
+    Stopwatch watch;
     unsigned misses = 0;
 #pragma unroll 1
     do {
@@ -190,7 +232,7 @@ class Channel {
       }
       Copier::hand_over();
       if (__all_sync(kAllLanes, whole)) return;
-      note_miss(misses, deadline, first_lane(remote), Cause::kStalled);
+      note_miss(misses, watch, rank_of(first_lane(remote)), Cause::kStalled);
     } while (!failed_);
   }
 
@@ -199,6 +241,7 @@ class Channel {
   char* memory_;
   Fifo* inbox_;
   Fifo* outbox_;
+  Window window_;
   int buffers_;
   int taken_ = 0;
   bool active_;

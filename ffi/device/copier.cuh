@@ -49,9 +49,9 @@ class Copier {
       cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                            cuda::ptx::space_shared, barrier_, loading_);
     }
-    Deadline deadline(kLongestCopyNs);
+    Stopwatch watch;
     for (unsigned polls = 1; !cuda::ptx::mbarrier_try_wait_parity(barrier_, parity_); ++polls) {
-      if (polls % 1024 == 0 && deadline.passed()) __trap();
+      if (polls % 1024 == 0 && watch.elapsed_ns() > kLongestCopyNs) __trap();
     }
     parity_ ^= 1;
     loading_ = 0;

@@ -1,4 +1,4 @@
-// The protocol of one call. docs/architecture.md lists what orders each step.
+// The protocol of one call. docs/protocol.md lists what orders each step.
 //
 // A call is a few phases, each cut into one share per block. Blocks draw (phase, share) tickets in
 // order, so a wait is only ever for work that a running block holds, and a call completes however
@@ -7,6 +7,7 @@
 // stays until they have finished the last phase.
 #pragma once
 
+#include "device/network.cuh"
 #include "device/sync.cuh"
 #include "device/threads.cuh"
 #include "device/workspace.h"
@@ -17,11 +18,12 @@ constexpr int kNoPhase = -1;
 
 struct Call {
   RankView self;
-  const uint32_t* position;  // Where the running program has this device in its mesh.
+  const uint32_t* position;  // Where the running program has this device in its mesh, or null.
   uint64_t signature;        // Of everything that ranks must agree on, buffer lengths included.
   CallKind kind;
   int phases;
-  int greeting_phase;      // Earlier phases involve no other rank.
+  int greeting_phase;  // Earlier phases involve no other rank.
+  int greeting_counts;
   bool one_sided;          // Whether peers touch this rank's buffers.
   int last_writing_phase;  // The last one in which peers write to this rank's buffers.
   uint32_t steps;          // The most that any channel takes.
@@ -45,16 +47,16 @@ class Exchange {
   __device__ int size() const { return call_.self.size; }
   __device__ int shares() const { return gridDim.x; }
   __device__ Mailbox& from(int peer) const { return peers()[rank()].workspace[peer]; }
-  __device__ Mailbox& to(int peer) const { return peers()[peer].workspace[rank()]; }
+  __device__ Mailbox& to(int peer) const { return peers()[peer].workspace[slot_for(peer)]; }
   __device__ Greeting& greeting_from(int peer) const { return from(peer).greetings[parity()]; }
   __device__ Greeting& greeting_to(int peer) const { return to(peer).greetings[parity()]; }
   __device__ int* share_counts(int share) const {
     return reinterpret_cast<int*>(workspace(rank()) + call_.self.counts_offset()) +
            share * kMaxCounts;
   }
-  __device__ Fifo& fifo(int channel, int writer, int reader) const {
-    return reinterpret_cast<Fifo*>(workspace(reader) +
-                                   call_.self.fifos_offset())[channel * size() + writer];
+  __device__ Fifo& fifo_from(int channel, int peer) const { return fifo(rank(), channel, peer); }
+  __device__ Fifo& fifo_to(int channel, int peer) const {
+    return fifo(peer, channel, slot_for(peer));
   }
   __device__ const Call& call() const { return call_; }
   __device__ static int parity() { return epoch() % 2; }
@@ -92,7 +94,9 @@ class Exchange {
       if (closing && !failed_ && !(is_last && (call_.one_sided || !was_healthy))) return;
       if (phase > 0) await_phase(phase - 1);
       if (closing) break;
+      pause(Moment::kBeforeWork);
       if (!failed_) work(phase, share);
+      pause(Moment::kBeforeRelease);
       finish_share(phase, share);
     }
     if (was_healthy) {
@@ -116,8 +120,13 @@ class Exchange {
       }
     }
     __syncthreads();
-    // The last warps do it, since the first have the most to do.
-    if (int peer = kThreads - 1 - threadIdx.x; peer < size()) {
+    pause(Moment::kWhileGreeting);
+    if constexpr (kOverNetwork) {
+      int bytes = offsetof(Greeting, counts) + call_.greeting_counts * sizeof(int32_t);
+      for (int peer = warp_id(); peer < size(); peer += kWarps)
+        ship<Mailbox>(peer, &greeting_to(peer), bytes, to(peer).greeted, epoch());
+    } else if (int peer = kThreads - 1 - threadIdx.x; peer < size()) {
+      // The last warps do it, since the first have the most to do.
       fence_sequential();  // Releases the greeting, and pairs with the fence in withdraw().
       store_relaxed(to(peer).greeted, epoch());
     }
@@ -141,7 +150,9 @@ class Exchange {
       int slot = small_quotient(i, size()), owner = i - slot * size();
       addresses()[i] = peers()[owner].pool + greeting_from(owner).offsets[slot];
     }
-    return met_ = agree(agreed);
+    met_ = agree(agreed);
+    pause(Moment::kAfterMeeting);
+    return met_;
   }
 
   // Returns whether all threads say `ok`, and fails the block if not.
@@ -150,7 +161,45 @@ class Exchange {
     return !failed_;
   }
 
+  // Over a network, a warp sends `peer` what it has written to its `Record` in the mirror, and
+  // then `flag`. Those bytes must stay as they are until the peer is known to have read them.
+  template <class Record>
+  __device__ void ship(int peer, const void* data, int bytes, uint64_t& flag,
+                       uint64_t value) const {
+    __syncwarp();
+    if (lane_id() == 0) store_release_here(flag, value);
+    if (peer == rank()) return;
+    network::put_with_signal(remote<Record>(peer, data), data, bytes, remote<Record>(peer, &flag),
+                             value, peers()[peer].network_address);
+  }
+
   // Any thread may call the rest by itself.
+
+  // Releases a word of this rank's `Record` at `peer`. Over a network, two may overtake each other.
+  template <class Record>
+  __device__ void tell(int peer, uint64_t& word, uint64_t value) const {
+    if constexpr (kOverNetwork) {
+      if (peer != rank())
+        return network::set_signal(remote<Record>(peer, &word), value,
+                                   peers()[peer].network_address);
+    }
+    store_release(word, value);
+  }
+
+  // Like tell(), for a word that one warp raises. It never falls, since the network adds to it.
+  template <class Record>
+  __device__ void raise(int peer, uint64_t& word, uint64_t value) const {
+    if constexpr (kOverNetwork) {
+      if (peer != rank())
+        network::add_to_signal(remote<Record>(peer, &word), value - word,
+                               peers()[peer].network_address);
+    }
+    store_release(word, value);
+  }
+
+  __device__ void pause(Moment moment) const {
+    if (call_.self.delays.moments >> int(moment) & 1) delay(call_.self.delays);
+  }
 
   // Records the first failure. Always returns false.
   __device__ bool fail(Cause cause, int culprit) const {
@@ -162,21 +211,25 @@ class Exchange {
   }
 
   // Whether a wait for `peer` should go on: nothing has failed, and there is time left.
-  __device__ bool has_patience(Deadline& deadline, int peer, Cause if_late) const {
-    return is_worth_waiting(call_, deadline.passed(), peer, if_late);
+  __device__ bool has_patience(Stopwatch& watch, int peer, Cause if_late) const {
+    return is_worth_waiting(call_, watch.elapsed_ns(), peer, if_late);
   }
 
   __device__ bool await_peer(uint64_t& flag, uint64_t target, int peer, Cause if_late) const {
-    Deadline deadline(call_.self.timeout_ns);
+    Stopwatch watch;
     for (unsigned polls = 1; load_acquire(flag) < target; ++polls) {
-      if (polls % kPollsPerCheck == 0 && !has_patience(deadline, peer, if_late)) return false;
+      if (polls % kPollsPerCheck == 0 && !has_patience(watch, peer, if_late)) return false;
     }
+    if constexpr (kOverNetwork) network::acquire(&flag);
     return true;
   }
 
  private:
   static constexpr unsigned kPollsPerCheck = 256;
-  static constexpr uint64_t kGraceNs = 800'000'000;
+  static constexpr uint64_t kQuietNs = 500'000;
+  // These two keep a failure within a second of the timeout.
+  static constexpr uint64_t kHeldUpNs = 200'000'000;
+  static constexpr uint64_t kGraceNs = 500'000'000;
   static constexpr uint64_t kLongestShareNs = 60'000'000'000;
   static constexpr uint64_t kSkipped = 1;  // Set in the progress of a share that did not run.
 
@@ -200,6 +253,18 @@ class Exchange {
   __device__ static char* workspace(int owner) {
     return reinterpret_cast<char*>(peers()[owner].workspace);
   }
+  __device__ int slot_for(int peer) const { return kOverNetwork ? peer : rank(); }
+  __device__ Fifo& fifo(int owner, int channel, int slot) const {
+    return reinterpret_cast<Fifo*>(workspace(owner) +
+                                   call_.self.fifos_offset())[channel * size() + slot];
+  }
+  // The symmetric address at `peer` of what lies in the mirror at `staged`.
+  template <class Record>
+  __device__ uint64_t* remote(int peer, const void* staged) const {
+    return reinterpret_cast<uint64_t*>(reinterpret_cast<uint64_t>(staged) -
+                                       call_.self.mirror_offset() +
+                                       (rank() - peer) * int64_t{sizeof(Record)});
+  }
   __device__ char** addresses() const { return reinterpret_cast<char**>(peers() + size()); }
   __device__ static uint64_t epoch() { return state().epoch; }
   __device__ static uint64_t finished() { return epoch() * 2; }
@@ -218,7 +283,8 @@ class Exchange {
     if (threadIdx.x < size()) peers()[threadIdx.x] = control.peers[threadIdx.x];
     if (threadIdx.x == kThreads - 1) state().epoch = draw_ticket();
     if (threadIdx.x == kThreads - 33) state().verdict = load_relaxed(control.verdict);
-    if (threadIdx.x == kThreads - 65) state().position = *call_.position;
+    if (threadIdx.x == kThreads - 65)
+      state().position = call_.position ? *call_.position : call_.self.position;
     if (threadIdx.x == kThreads - 97) state().steps = load_relaxed(control.steps);
     __syncthreads();
     Verdict verdict{state().verdict};
@@ -231,15 +297,29 @@ class Exchange {
   }
 
   // Out of line, to keep the many waits that call it short.
-  __device__ __noinline__ static bool is_worth_waiting(const Call& call, bool is_late, int peer,
-                                                       Cause if_late) {
-    Exchange exchange(call);
+  __device__ __noinline__ static bool is_worth_waiting(const Call& call, uint64_t waited_ns,
+                                                       int peer, Cause if_late) {
     if (load_relaxed(call.self.control->verdict) != 0) return false;
+    if (waited_ns < kQuietNs) return true;
+    Exchange exchange(call);
+    Notice own = Notice::of(epoch(), waited_ns > call.self.timeout_ns / 2, call.signature);
+    auto* sent = reinterpret_cast<unsigned long long*>(&call.self.control->notice);
+    bool is_news =
+        load_relaxed(call.self.control->notice) < own.word && atomicMax(sent, own.word) < own.word;
+    uint64_t limit_ns = call.self.timeout_ns;
 #pragma unroll 1
     for (int other = 0; other < exchange.size(); ++other) {
+      if (is_news) exchange.tell<Mailbox>(other, exchange.to(other).notice, own.word);
       if (exchange.adopt_quit(other)) return false;
+      // Ranks that disagree on the call may not even look in the same place for each other.
+      Notice notice{load_relaxed(exchange.from(other).notice)};
+      if (notice.epoch() == epoch() && notice.signature() != own.signature())
+        return exchange.fail(Cause::kMismatch, other);
+      // A peer that is itself kept waiting gets the time to say for whom.
+      if (other == peer && notice.is_overdue() && notice.epoch() + 1 >= epoch())
+        limit_ns += kHeldUpNs;
     }
-    return !is_late || exchange.fail(if_late, peer);
+    return waited_ns <= limit_ns || exchange.fail(if_late, peer);
   }
 
   // Takes over the verdict of a peer that quit in this call or an earlier one.
@@ -251,10 +331,11 @@ class Exchange {
 
   // This rank's own shares are awaited even after a failure, since they may still be writing.
   __device__ bool await_own(uint64_t& flag, uint64_t target) const {
-    Deadline deadline(2 * call_.self.timeout_ns + kLongestShareNs);
+    Stopwatch watch;
     uint64_t progress;
     for (unsigned polls = 1; (progress = load_acquire(flag)) < target; ++polls) {
-      if (polls % kPollsPerCheck == 0 && deadline.passed()) {
+      if (polls % kPollsPerCheck == 0 &&
+          watch.elapsed_ns() > 2 * call_.self.timeout_ns + kLongestShareNs) {
         fail(Cause::kStalled, rank());
         trap();
       }
@@ -310,15 +391,15 @@ class Exchange {
   __device__ void withdraw() const {
     int peer = threadIdx.x;
     if (peer < size() && peer != rank()) {
-      store_release(to(peer).quit, load_relaxed(call_.self.control->verdict));
+      tell<Mailbox>(peer, to(peer).quit, load_relaxed(call_.self.control->verdict));
       fence_sequential();
       if (call_.last_writing_phase != kNoPhase && load_relaxed(from(peer).intent) >= epoch()) {
-        Deadline deadline(kGraceNs);
+        Stopwatch watch;
         uint64_t target = finished();
         for (int share = 0; share < shares() && load_acquire(from(peer).quit) == 0;) {
           if (load_acquire(from(peer).progress[call_.last_writing_phase][share]) >= target) {
             ++share;
-          } else if (deadline.passed()) {
+          } else if (watch.elapsed_ns() > kGraceNs) {
             trap();
           }
         }

@@ -19,7 +19,7 @@ __device__ __forceinline__ float add(float a, float b) { return __fadd_rn(a, b);
 __device__ __forceinline__ double multiply(double a, double b) { return __dmul_rn(a, b); }
 __device__ __forceinline__ double add(double a, double b) { return __dadd_rn(a, b); }
 
-__device__ inline float round_to(const NarrowFormat& format, float value) {
+__device__ inline float round_to(const Rounding& format, float value) {
   float power_of_two = __uint_as_float(__float_as_uint(value) & 0x7f800000);
   float step = fmaxf(power_of_two, format.smallest_normal) * format.epsilon;
   float rounded = rintf(value / step) * step;
@@ -31,6 +31,7 @@ __device__ inline float round_to(const NarrowFormat& format, float value) {
 template <class Element, bool kWide>
 struct Floats {
   static constexpr bool kIsWide = kWide;
+  static constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
   static constexpr int kCount = kWide ? 16 / sizeof(Element) : 1;
   static constexpr int kWords = 4;
   using Sum = std::conditional_t<std::is_same_v<Element, double>, double, float>;
@@ -79,7 +80,7 @@ struct Floats {
   }
 
   // Narrows to the caller's dtype, which `format` describes where the kernels have no type for it.
-  __device__ __forceinline__ static Word rounded(const Values& values, const NarrowFormat& format) {
+  __device__ __forceinline__ static Word rounded(const Values& values, const Rounding& format) {
     if constexpr (std::is_same_v<Word, float>) {
       if (format.epsilon != 0) return round_to(format, values[0]);
     }
@@ -99,7 +100,7 @@ struct Floats {
 };
 
 // Whether rows can be handled 16 bytes at a time.
-inline bool is_wide(int64_t row_bytes, const NarrowFormat& format = {}) {
+inline bool is_wide(int64_t row_bytes, const Rounding& format = {}) {
   return row_bytes % 16 == 0 && format.epsilon == 0;
 }
 

@@ -10,12 +10,14 @@ namespace moe {
 enum class FloatType : uint8_t { kBFloat16, kFloat16, kFloat32, kFloat64 };
 enum class Wire : uint8_t { kPlain, kFp8, kNvfp4 };
 
-// A float format of under 16 bits whose values the kernels get as float32. No epsilon means none.
-struct NarrowFormat {
+// How sums reach a dtype that the kernels lack, and whose rows they get as float32.
+struct Rounding {
+  // A float format of under 16 bits. No epsilon means none.
   float epsilon;
   float smallest_normal;
   float largest;
   float overflow;
+  bool verbatim;  // The rows are mere bits, and a token's one row comes back untouched.
 };
 
 // Rows are quantised in pieces of whole fp8 blocks, each of which can be restored by itself. A

@@ -59,19 +59,23 @@ __device__ __forceinline__ void fence_sequential() {
 }
 
 // The clock starts at the first look, so a wait that ends quickly never reads it.
-class Deadline {
+class Stopwatch {
  public:
-  __device__ explicit Deadline(uint64_t duration_ns) : duration_ns_(duration_ns) {}
-
-  __device__ bool passed() {
+  __device__ uint64_t elapsed_ns() {
     uint64_t now = cuda::ptx::get_sreg_globaltimer();
     if (start_ns_ == 0 || now < start_ns_) start_ns_ = now;  // The driver may set the clock back.
-    return now - start_ns_ > duration_ns_;
+    return now - start_ns_;
   }
 
  private:
-  uint64_t duration_ns_;
   uint64_t start_ns_ = 0;
 };
+
+// One warp in eight also gets a random delay, so that those that do fall behind the rest.
+inline __device__ __noinline__ void delay(const Delays& delays) {
+  uint32_t draw = (uint32_t(clock()) + threadIdx.x / 32) * 0x9e3779b1;
+  uint64_t duration_ns = delays.fixed_ns + (draw >> 29 ? 0 : __umulhi(draw << 3, delays.random_ns));
+  for (Stopwatch watch; watch.elapsed_ns() < duration_ns;) __nanosleep(100);
+}
 
 }  // namespace moe

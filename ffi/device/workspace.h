@@ -16,8 +16,8 @@ constexpr int kMaxTopK = 32;
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxFields = 16;
 
-// The stream transport gives each peer a lane of the warp.
-constexpr int kMaxStreamRanks = 32;
+// A warp of the stream transport gives each peer a lane, so it serves a window of this many ranks.
+constexpr int kWindowRanks = 32;
 
 // 512 threads may have 128 registers each, which is what keeps enough loads in flight.
 constexpr int kThreads = 512;
@@ -28,6 +28,7 @@ constexpr int kMaxSharedBuffers = kMaxFields + 3;
 // One count of choices per expert, then one count of tokens per rank.
 constexpr int kMaxCounts = kMaxExperts + kMaxRanks;
 
+// Later values stand for the row collectives that make these calls: see memory/complaint.cc.
 enum class CallKind : uint8_t { kNone, kDispatch, kRedispatch, kScale, kCombine };
 enum class Cause : uint8_t { kNone, kMissing, kStalled, kMismatch, kWrongMesh, kClosed, kRefused };
 
@@ -44,6 +45,18 @@ struct Verdict {
   MOE_HOST_DEVICE Cause cause() const { return Cause(word & 0xf); }
 };
 
+// What a rank that is kept waiting tells the others, so that they can name the right fault.
+struct Notice {
+  uint64_t word;
+
+  MOE_HOST_DEVICE static Notice of(uint64_t epoch, bool overdue, uint64_t signature) {
+    return {epoch << 16 | uint64_t(overdue) << 15 | (signature & 0x7fff)};
+  }
+  MOE_HOST_DEVICE uint64_t epoch() const { return word >> 16; }
+  MOE_HOST_DEVICE bool is_overdue() const { return word >> 15 & 1; }
+  MOE_HOST_DEVICE uint64_t signature() const { return word & 0x7fff; }
+};
+
 // How a rank opens a call.
 struct Greeting {
   uint64_t signature;
@@ -58,6 +71,7 @@ struct alignas(128) Mailbox {
   uint64_t greeted;  // The epoch of the last whole greeting.
   uint64_t intent;   // The epoch of the last one that was begun.
   uint64_t quit;     // The writer's verdict, once it has stopped touching its peers' buffers.
+  uint64_t notice;
   Greeting greetings[2];
   // The last epoch in which each share finished each phase. A share's phases may run on different
   // blocks, whose stores to one word would have no order.
@@ -81,30 +95,47 @@ struct Manifest {
   Note signature;
   Note choices[32];
   Note upper_halves[32];  // Of float64 weights.
+  uint64_t head;          // Over a network, the flag that follows the rest.
 };
 
 // What one warp of a rank has sent to the same warp of another. It lies with the reader, too.
 struct alignas(kLineBytes) Fifo {
   char entries[2][kFifoDepth][kEntryBytes];
   Manifest manifests[2][2];
-  uint64_t head;    // The flag of the last whole message, on links that may tear a line.
+  uint64_t heads[2][kFifoDepth];  // The flag of each whole message, on links that may tear a line.
   uint64_t credit;  // The flag of the last step that the writer has read from the reader's side.
 };
 
 // A rank's memory, at the addresses under which this device sees it.
 struct alignas(16) Peer {
-  Mailbox* workspace;
-  char* pool;
+  Mailbox* workspace;  // Over a network, this rank's own mirror stands in for every other's.
+  union {
+    char* pool;
+    int network_address;
+  };
 };
 
+// That leaves 48 bits for the epoch, which last for decades of calls back to back.
 constexpr int kTicketBits = 16;
+// Epochs and steps start here, so that every test would meet a counter that wraps at 32 bits.
+constexpr uint64_t kFirstCount = (uint64_t{1} << 32) - 64;
 
 // The part of a rank's state that outlives its workspace: a replayed graph finds the rest here.
 struct Control {
   uint64_t tickets;  // The epoch, above the number of tickets that its kernel has drawn.
   alignas(128) uint64_t verdict;
-  uint64_t steps;  // How many steps of every channel earlier calls have used up.
+  uint64_t notice;  // The last that was sent.
+  uint64_t steps;   // How many steps of every channel earlier calls have used up.
   Peer peers[kMaxRanks];
+};
+
+enum class Moment { kBeforeWork, kWhileGreeting, kAfterMeeting, kBeforeRelease, kInStep };
+
+// Tests hold warps up at chosen moments, to bring about orders of events that are otherwise rare.
+struct Delays {
+  uint32_t moments;  // A bit for each Moment.
+  uint32_t random_ns;
+  uint64_t fixed_ns;
 };
 
 // A kernel's non-owning view of its rank. Graphs record it, so it never changes.
@@ -116,19 +147,27 @@ struct RankView {
   int rank;
   int size;
   int max_blocks;
-  int stream_blocks;  // How many blocks have FIFOs.
-  int shared_bytes;   // The most dynamic shared memory that a block may take.
-  uint32_t position;  // In the whole mesh.
-  bool fenced;        // Whether a link may tear a 128-byte store.
+  int stream_blocks;   // How many blocks have FIFOs.
+  int block_channels;  // How many channels each of them has.
+  int window;          // kWindowRanks, unless a test asks for less.
+  int shared_bytes;    // The most dynamic shared memory that a block may take.
+  uint32_t position;   // In the whole mesh.
+  bool fenced;         // Whether a link may tear a 128-byte store.
+  bool networked;
+  Delays delays;
 
-  // A workspace is a mailbox per rank, a row of counts per share, and a FIFO per warp and rank.
+  MOE_HOST_DEVICE int windows() const { return (size + window - 1) / window; }
+
+  // A workspace is a mailbox per rank, a row of counts per share, and a FIFO per channel and rank.
+  // Over a network a mirror of it follows, where a rank puts together what it sends.
   MOE_HOST_DEVICE size_t counts_offset() const { return size * sizeof(Mailbox); }
   MOE_HOST_DEVICE size_t fifos_offset() const {
     return counts_offset() + max_blocks * kMaxCounts * sizeof(int32_t);
   }
-  size_t workspace_bytes() const {
-    return fifos_offset() + stream_blocks * kWarps * size * sizeof(Fifo);
+  MOE_HOST_DEVICE size_t mirror_offset() const {
+    return fifos_offset() + stream_blocks * block_channels * size * sizeof(Fifo);
   }
+  size_t workspace_bytes() const { return mirror_offset() * (1 + networked); }
 };
 
 static_assert(kMaxCounts * sizeof(int32_t) % alignof(Fifo) == 0);

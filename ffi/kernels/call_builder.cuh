@@ -24,13 +24,13 @@ class CallBuilder {
     call.self = caller.self;
     call.position = caller.position;
     call.signature = caller.tag;
-    call.kind = kind;
+    call.kind = caller.collective == CallKind::kNone ? kind : caller.collective;
     call.phases = 1;
     call.one_sided = caller.transport == Transport::kDirect;
     call.last_writing_phase = kNoPhase;
     const Layout& layout = plan.layout;
-    sign({int(kind), call.one_sided, plan.tokens, plan.top_k, int(layout.kind), layout.rows,
-          layout.groups, layout.align, layout.pad_empty});
+    sign({int(kind), int(call.kind), call.one_sided, plan.tokens, plan.top_k, int(layout.kind),
+          layout.rows, layout.groups, layout.align, layout.pad_empty});
   }
 
   void sign(std::initializer_list<int64_t> values) {

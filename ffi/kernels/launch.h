@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <variant>
 
 #include "device/formats.h"
 #include "device/workspace.h"
@@ -89,9 +90,13 @@ struct RouteStatistics {
 struct Dispatch {
   Plan plan;  // `filled` is one of the statistics.
   int experts;
-  const int32_t* ids;
+  int32_t* ids;
   RouteStatistics route;
   Payload payload;
+  // If not null, consecutive runs of these lengths go to the experts in turn, and `ids` is scratch
+  // memory. Then top_k is 1, the ranks divide the experts, and route.recv_counts is unspecified.
+  const int32_t* splits;     // [experts]
+  int32_t* received_splits;  // [local experts, ranks]
 };
 
 struct Redispatch {
@@ -122,12 +127,13 @@ struct Scale {
 struct Combine {
   Plan plan;
   Codec codec;  // For each rank's sum.
-  NarrowFormat narrow_format;
+  Rounding rounding;
   int64_t row_bytes;
   const char* y;        // shared
   const void* weights;  // shared
   char* staging;        // shared scratch: staging_bytes()
   char* out;
+  uint8_t poison;
 
   // Whether `direct` stages sums: those of siblings, or all if they are to be quantised.
   MOE_HOST_DEVICE bool stages() const { return plan.has_siblings() || codec.quantises(); }
@@ -151,6 +157,7 @@ struct Caller {
   uint64_t tag;              // Whatever else the ranks must agree on, such as dtypes.
   cudaStream_t stream;
   Transport transport;
+  CallKind collective;  // What a failure is reported as, if not the call itself.
 };
 
 namespace direct {
@@ -167,11 +174,11 @@ void launch(const Caller& caller, const Scale& scale);
 void launch(const Caller& caller, const Combine& combine);
 }  // namespace stream
 
-template <class Description>
-void launch(const Caller& caller, const Description& call) {
-  caller.transport == Transport::kDirect ? direct::launch(caller, call)
-                                         : stream::launch(caller, call);
-}
+// Each module defines it, over the transports that it has.
+void launch(const Caller& caller, const std::variant<Dispatch, Redispatch, Scale, Combine>& call);
+
+// Fails the group as closed and tells the peers, so that none waits for this rank.
+void launch_farewell(const RankView& self, cudaStream_t stream);
 
 // Loads every kernel on the current device, since a lazy load could wait for a kernel that waits
 // for it. Each may then take `shared_bytes` of dynamic shared memory.

@@ -34,6 +34,7 @@ inline __device__ __noinline__ void poison(const Dispatch& dispatch, int ranks) 
   fill(route.recv_counts, ranks, 0);
   fill(route.dropped, 1, 0);
   fill(route.invalid, 1, 0);
+  if (dispatch.splits) fill(dispatch.received_splits, dispatch.experts, 0);
   fill_bytes(route.kept, choices, false);
   if (dispatch.plan.layout.kind == LayoutKind::kPerRank)
     fill(route.expert_ids, ranks * choices, kMinusOneByte);
@@ -48,7 +49,7 @@ inline __device__ __noinline__ void poison(const Scale& scale) {
 }
 
 inline __device__ __noinline__ void poison(const Combine& combine) {
-  fill_bytes(combine.out, combine.plan.tokens * combine.row_bytes, kNanByte);
+  fill_bytes(combine.out, combine.plan.tokens * combine.row_bytes, combine.poison);
 }
 
 }  // namespace moe

@@ -24,6 +24,7 @@ struct RouterShape {
 // Fits routing into a call whose blocks are decided, with the phase that it may need before theirs.
 inline RouterShape add_routing(CallBuilder& builder, const Dispatch& dispatch) {
   // Past this many batches a warp, recounting the earlier shares takes longer than a phase does.
+  // Ids that come from splits are not there to be recounted.
   constexpr int kRecountedBatches = 12;
   constexpr int kCursorInts = 9 * 1024;
   const Plan& plan = dispatch.plan;
@@ -32,12 +33,14 @@ inline RouterShape add_routing(CallBuilder& builder, const Dispatch& dispatch) {
   RouterShape shape;
   shape.local_experts = ceil_div(dispatch.experts, ranks);
   shape.counters = dispatch.experts + (plan.layout.kind == LayoutKind::kPerRank ? ranks : 0);
-  shape.counts_first = builder.blocks > 1 && batches > kRecountedBatches * kWarps;
+  shape.counts_first =
+      builder.blocks > 1 && (dispatch.splits || batches > kRecountedBatches * kWarps);
   int room = kCursorInts / shape.counters;
   shape.warps = std::clamp(ceil_div(batches, builder.blocks), 1, std::min(kWarps, room));
   int arrival_ints = builder.call.one_sided ? 0 : ranks * shape.local_experts;
   builder.block_memory_bytes = (shape.shared_ints(ranks) + arrival_ints) * sizeof(int);
-  builder.sign({dispatch.experts});
+  builder.sign({dispatch.experts, dispatch.splits != nullptr});
+  builder.call.greeting_counts = shape.counters;
   builder.call.greeting_phase = shape.counts_first;
   builder.call.phases += shape.counts_first;
   return shape;
@@ -204,6 +207,13 @@ class Router {
     const RouteStatistics& route = call_.route;
     for (int expert = threadIdx.x; expert < call_.experts; expert += kThreads) {
       route.expert_load[expert] = totals()[expert];
+    }
+    if (!per_rank() && call_.splits) {
+      for (int i = threadIdx.x; i < call_.experts; i += kThreads) {
+        int local = small_quotient(i, exchange_.size());
+        call_.received_splits[i] = exchange_.greeting_from(i - local * exchange_.size())
+                                       .counts[exchange_.rank() * shape_.local_experts + local];
+      }
     }
     if (per_rank()) {
       for (int local = threadIdx.x; local < shape_.local_experts; local += kThreads) {

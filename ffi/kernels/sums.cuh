@@ -15,7 +15,14 @@ class Total {
   // A term that is a whole rank's share is rounded before it is added; one sibling of many is not.
   template <bool kOnePerRank>
   __device__ __forceinline__ void add(const RowPiece& piece, typename F::Sum weight,
-                                      const NarrowFormat& format) {
+                                      const Rounding& format) {
+    if constexpr (F::kIsFloat32) {
+      if (format.verbatim) {
+#pragma unroll
+        for (int i = 0; i < F::kWords; ++i) sums_[i] = F::widen(piece.words[i]);
+        return;
+      }
+    }
     if (weight == 1) {
       add_each(piece, [&](auto word) { return F::widen(word); });
     } else {
@@ -26,7 +33,7 @@ class Total {
     }
   }
 
-  __device__ __forceinline__ RowPiece rounded(const NarrowFormat& format) const {
+  __device__ __forceinline__ RowPiece rounded(const Rounding& format) const {
     RowPiece result;
 #pragma unroll
     for (int i = 0; i < F::kWords; ++i) result.words[i] = F::rounded(sums_[i], format);
@@ -72,7 +79,7 @@ class Terms {
 
   template <bool kOnePerRank>
   __device__ __forceinline__ RowPiece sum(int64_t offset, int64_t bytes_left,
-                                          const NarrowFormat& format) const {
+                                          const Rounding& format) const {
     Total<F> total;
 #pragma unroll 1
     for (int first = 0; first < count_; first += kRowsInFlight) {
@@ -95,7 +102,7 @@ class Terms {
     float largest = 0;
 #pragma unroll 1
     for (int64_t offset = 0; offset < combine.row_bytes; offset += RowPiece::kBytes) {
-      RowPiece piece = sum<false>(offset, combine.row_bytes - offset, combine.narrow_format);
+      RowPiece piece = sum<false>(offset, combine.row_bytes - offset, combine.rounding);
       largest = fmaxf(largest, finite_max<F>(piece));
     }
     return largest;

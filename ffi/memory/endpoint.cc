@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "kernels/launch.h"
+#include "memory/complaint.h"
 #include "memory/driver.h"
 
 namespace moe {
@@ -12,16 +13,14 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   // About 30 years, which keeps sums of deadlines far from overflow.
   constexpr double kLongestTimeoutNs = 1e18;
   constexpr int kStaticSharedBytes = 9 * 1024;  // The most that any kernel has.
-  // Each block has FIFOs for each peer. These keep them all under 75 MiB.
   constexpr int kStreamBlocks = 32;
-  constexpr int kStreamBlockPeers = 256;
+  constexpr int kFifos = 4096;  // About 75 MiB.
   DeviceScope scope(options.device);
   check(cudaDeviceGetAttribute(&view_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
                                options.device),
         "reading the size of shared memory");
   view_.shared_bytes -= kStaticSharedBytes;
   load_kernels(view_.shared_bytes);
-  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
   check(cudaMalloc(reinterpret_cast<void**>(&view_.control), sizeof(Control)),
         "allocating a control block");
   check(cudaHostAlloc(reinterpret_cast<void**>(&view_.host_verdict), sizeof(uint64_t),
@@ -33,12 +32,14 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   view_.rank = options.rank;
   view_.size = options.size;
   view_.max_blocks = std::min(options.max_blocks, kMaxBlocks);
-  view_.stream_blocks =
-      options.streams
-          ? std::min({view_.max_blocks, kStreamBlocks, kStreamBlockPeers / options.size})
-          : 0;
+  view_.window = kWindowRanks;
+  view_.block_channels = kWarps / view_.windows();
+  view_.stream_blocks = options.streams ? std::min({view_.max_blocks, kStreamBlocks,
+                                                    kFifos / (view_.block_channels * options.size)})
+                                        : 0;
   view_.position = options.position;
-  view_.fenced = options.fenced;
+  view_.fenced = options.fenced || options.networked;
+  view_.networked = options.networked;
 }
 
 int Endpoint::allocate_workspace() {
@@ -62,7 +63,20 @@ void Endpoint::connect(const std::vector<PeerMemory>& peers) {
     Region pool =
         peer.pool_descriptor < 0 ? peer.pool : import(peer.pool_descriptor, peer.pool.bytes);
     if (pool.bytes != 0) open_to_device(pool, options_.device);
-    peers_.push_back({reinterpret_cast<Mailbox*>(workspace.address), pool.pointer()});
+    peers_.push_back({reinterpret_cast<Mailbox*>(workspace.address), {pool.pointer()}});
+  }
+  workspace_ = own_workspace.pointer();
+  reset();
+  open_ = true;
+}
+
+void Endpoint::connect_over_network(char* workspace, const std::vector<int>& addresses) {
+  workspace_ = workspace;
+  peers_.assign(view_.size, {});
+  for (int rank = 0; rank < view_.size; ++rank) {
+    peers_[rank].workspace =
+        reinterpret_cast<Mailbox*>(workspace + (rank == view_.rank ? 0 : view_.mirror_offset()));
+    peers_[rank].network_address = addresses.at(rank);
   }
   reset();
   open_ = true;
@@ -70,11 +84,11 @@ void Endpoint::connect(const std::vector<PeerMemory>& peers) {
 
 void Endpoint::reset() {
   DeviceScope scope(options_.device);
-  Region workspace = mappings_.at(0).region();
-  check(cudaMemsetAsync(workspace.pointer(), 0, workspace.bytes, stream_),
+  check(cudaMemsetAsync(workspace_, 0, view_.workspace_bytes(), cudaStreamPerThread),
         "clearing the workspace");
   auto control = std::make_unique<Control>();
-  control->tickets = uint64_t{1} << kTicketBits;
+  control->tickets = kFirstCount << kTicketBits;
+  control->steps = kFirstCount;
   std::copy(peers_.begin(), peers_.end(), control->peers);
   upload(view_.control, control.get(), sizeof(Control));
   *view_.host_verdict = 0;
@@ -87,15 +101,30 @@ void Endpoint::disable() {
 }
 
 void Endpoint::close() {
-  // A group that has failed launches nothing that touches the workspace, and may have trapped.
-  if (open_.exchange(false) && verdict().word == 0) disable();
+  // A group that has failed has told its peers, and may have trapped.
+  if (open_.exchange(false) && !complaint()) {
+    DeviceScope scope(options_.device);
+    launch_farewell(view_, cudaStreamPerThread);
+    check(cudaStreamSynchronize(cudaStreamPerThread), "closing a group");
+  }
   mappings_.clear();
 }
 
+void Endpoint::strain(const Delays& delays, int window) {
+  view_.delays = delays;
+  view_.window = window;
+}
+
+std::optional<std::string> Endpoint::complaint() const {
+  Verdict verdict{__atomic_load_n(view_.host_verdict, __ATOMIC_ACQUIRE)};
+  if (verdict.word == 0) return std::nullopt;
+  return explain(verdict, view_.rank, options_.timeout_seconds);
+}
+
 void Endpoint::upload(void* to, const void* from, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_),
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cudaStreamPerThread),
         "writing a control block");
-  check(cudaStreamSynchronize(stream_), "writing a control block");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "writing a control block");
 }
 
 }  // namespace moe

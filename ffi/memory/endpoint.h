@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "device/workspace.h"
@@ -20,6 +22,7 @@ struct EndpointOptions {
   Region pool;  // Empty if XLA's memory is not one allocation.
   bool streams;
   bool fenced;
+  bool networked;
 };
 
 // How to reach a rank's memory.
@@ -29,7 +32,7 @@ struct PeerMemory {
   Region pool;
 };
 
-// No method but view(), is_open() and verdict() may run while the rank has calls in flight.
+// No method but view(), is_open() and complaint() may run while the rank has calls in flight.
 class Endpoint {
  public:
   // The control block is never freed, because a graph that was recorded with it can be replayed at
@@ -40,24 +43,30 @@ class Endpoint {
   int allocate_workspace();
   // Maps the memory of all ranks, in rank order. Calls may start once every rank has connected.
   void connect(const std::vector<PeerMemory>& peers);
+  // Instead of those two: uses symmetric memory that the caller owns, and the ranks' addresses.
+  void connect_over_network(char* workspace, const std::vector<int>& addresses);
   // Forgets all calls and failures. Calls may start once every rank has reset.
   void reset();
   // Makes every call fail at once, until the next reset().
   void disable();
+  // Waits for no peer.
   void close();
+  // For tests, alike on all ranks and before any call is recorded.
+  void strain(const Delays& delays, int window);
 
   const EndpointOptions& options() const { return options_; }
   const RankView& view() const { return view_; }
   bool is_open() const { return open_; }
-  Verdict verdict() const { return {__atomic_load_n(view_.host_verdict, __ATOMIC_ACQUIRE)}; }
+  // Why the group has failed, if it has.
+  std::optional<std::string> complaint() const;
 
  private:
   void upload(void* to, const void* from, size_t bytes);
 
   EndpointOptions options_;
   RankView view_{};
-  cudaStream_t stream_ = nullptr;
-  std::vector<Mapping> mappings_;  // The workspace comes first.
+  char* workspace_ = nullptr;
+  std::vector<Mapping> mappings_;
   std::vector<Peer> peers_;
   std::atomic<bool> open_ = false;
 };

@@ -13,6 +13,7 @@ from jax.interpreters import batching
 from jax_moe_comm._plan import Plan
 from jax_moe_comm._primitives import operations as ops
 from jax_moe_comm._primitives.picking import pick_p
+from jax_moe_comm._primitives.shuffling import shuffle_p
 
 Array = jax.Array
 Dims = Sequence[int | None]
@@ -23,11 +24,15 @@ def _row_positions(primitive: Primitive, operands: int, params: dict[str, Any]) 
     first = len(Plan._fields)
     if any(params.get("wires", ())):  # Quantising a wider row would mix the batch's scales.
         return range(0)
-    if primitive in (ops.dispatch_p, pick_p):
+    if primitive in (ops.dispatch_p, ops.deal_p, pick_p):
         return range(1, operands)
+    if primitive is shuffle_p:
+        return range(1)
     if primitive is ops.copy_p:
         return range(first, operands)
-    if primitive is ops.gather_tangent_p or params.get("dots"):
+    if primitive in (ops.gather_tangent_p, ops.overwrite_p, ops.gather_written_p) or params.get(
+        "dots"
+    ):
         return range(0)
     return range(first, first + 1)
 
@@ -57,10 +62,14 @@ def _batch(
 
 for _primitive in (
     ops.dispatch_p,
+    ops.deal_p,
+    ops.overwrite_p,
     ops.copy_p,
     ops.scale_p,
     ops.gather_p,
+    ops.gather_written_p,
     ops.gather_tangent_p,
     pick_p,
+    shuffle_p,
 ):
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)

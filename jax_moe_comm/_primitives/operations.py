@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from jax_moe_comm._compat import detach_if_empty
 from jax_moe_comm._plan import Path, Plan, Wire, sum_dtype
 from jax_moe_comm._route import Route, route_shapes
-from jax_moe_comm._sharding import fully_manual
+from jax_moe_comm._sharding import fully_manual, vary_alike
 from jax_moe_comm._transports import backend
 
 Array = jax.Array
@@ -32,6 +32,26 @@ def dispatch(
     results = dispatch_p.bind(ids, *xs, path=path, experts=experts, wires=wires)
     leaves, structure = jax.tree.flatten(_route_like(path, experts, ids))
     return jax.tree.unflatten(structure, results[: len(leaves)]), results[len(leaves) :]
+
+
+def deal(
+    path: Path, tokens: int, splits: Array, xs: Sequence[Array], wires: Wires
+) -> tuple[Plan, Array, list[Array]]:
+    """A dispatch of runs of `splits[R, L]` tokens. It also returns the `[L, R]` that arrive."""
+    plan, (arrived, *rows) = split_plan(
+        deal_p.bind(splits, *xs, path=path, tokens=tokens, wires=wires)
+    )
+    return plan, arrived, rows
+
+
+def overwrite(path: Path, plan: Plan, is_written: Array, x: Array, base: Array) -> Array:
+    """A copy whose unused rows are those of `base`."""
+    return overwrite_p.bind(*vary_alike((*plan, is_written, x, base), ()), path=path)[0]
+
+
+def gather_written(path: Path, plan: Plan, is_written: Array, y: Array) -> Array:
+    """A gather from rows that no layout describes. Its transpose zeroes those not written."""
+    return gather_written_p.bind(*plan, is_written, y, path=path)[0]
 
 
 def copy(path: Path, plan: Plan, xs: Sequence[Array], wires: Wires = ()) -> list[Array]:
@@ -85,6 +105,16 @@ def _dispatch_shapes(ids: Any, *xs: Any, path: Path, experts: int, **params: Any
     return jax.tree.leaves(_route_like(path, experts, ids)) + _rows_like(path, xs)
 
 
+def _deal_shapes(splits: Any, *xs: Any, path: Path, tokens: int, **params: Any) -> Shapes:
+    plan = route_shapes(path.layout, path.team.size, (tokens, 1), splits.size)._plan()
+    arrived = jax.ShapeDtypeStruct(splits.shape[::-1], splits.dtype)
+    return [*jax.tree.leaves(plan), arrived, *_rows_like(path, xs)]
+
+
+def _overwrite_shapes(*operands: Any, path: Path) -> Shapes:
+    return _rows_like(path, operands[-1:])
+
+
 def _copy_shapes(*operands: Any, path: Path, **params: Any) -> Shapes:
     return _rows_like(path, split_plan(operands)[1])
 
@@ -100,8 +130,21 @@ def _gather_shapes(*operands: Any, path: Path, **params: Any) -> Shapes:
     return [jax.ShapeDtypeStruct((plan.ranks.shape[0], y.shape[1]), y.dtype)]
 
 
+def _gather_written_shapes(*operands: Any, path: Path) -> Shapes:
+    return _gather_shapes(*operands[:-2], operands[-1], path=path)
+
+
 def _run_dispatch(ids: Array, *xs: Array, path: Path, experts: int, wires: Wires) -> list[Array]:
     return jax.tree.leaves(backend(path).dispatch(path, experts, ids, xs, wires))
+
+
+def _run_deal(splits: Array, *xs: Array, path: Path, tokens: int, wires: Wires) -> list[Array]:
+    return jax.tree.leaves(backend(path).deal(path, tokens, splits, xs, wires))
+
+
+def _run_overwrite(*operands: Array, path: Path) -> list[Array]:
+    plan, rest = split_plan(operands)
+    return [backend(path).overwrite(path, plan, *rest)]
 
 
 def _run_copy(*operands: Array, path: Path, wires: Wires) -> list[Array]:
@@ -118,12 +161,21 @@ def _run_gather(*operands: Array, path: Path, wires: Wires) -> list[Array]:
     return [backend(path).gather(path, plan, y, weights[0] if weights else None, *wires)]
 
 
+def _run_gather_written(*operands: Array, path: Path) -> list[Array]:
+    return _run_gather(*operands[:-2], operands[-1], path=path, wires=(None,))
+
+
 def _run_gather_tangent(*operands: Array, path: Path) -> list[Array]:
     plan, (y, weights, dy, dw) = split_plan(operands)
     return [gather(path, plan, dy, weights) + gather(path, plan, y, dw)]
 
 
-def define(name: str, shapes: Callable[..., Shapes], run: Callable[..., list[Array]]) -> Primitive:
+def define(
+    name: str,
+    shapes: Callable[..., Shapes],
+    run: Callable[..., list[Array]],
+    retype: Callable[..., Any] = lambda result, **params: result,
+) -> Primitive:
     """A primitive whose results have `shapes`, and which is lowered by tracing `run`."""
     # It has no JAX effect, or jax.checkpoint would never recompute it.
     primitive = Primitive(f"moe_{name}")
@@ -132,7 +184,10 @@ def define(name: str, shapes: Callable[..., Shapes], run: Callable[..., list[Arr
     def abstract_eval(first: Any, *rest: Any, **params: Any) -> list[Any]:
         whole = first.sharding.update(spec=PartitionSpec())
         return [
-            first.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole)
+            retype(
+                first.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole),
+                **params,
+            )
             for like in shapes(first, *rest, **params)
         ]
 
@@ -145,7 +200,10 @@ def define(name: str, shapes: Callable[..., Shapes], run: Callable[..., list[Arr
 
 
 dispatch_p = define("dispatch", _dispatch_shapes, _run_dispatch)
+deal_p = define("deal", _deal_shapes, _run_deal)
+overwrite_p = define("overwrite", _overwrite_shapes, _run_overwrite)
 copy_p = define("copy", _copy_shapes, _run_copy)
 scale_p = define("scale", _scale_shapes, _run_scale)
 gather_p = define("gather", _gather_shapes, _run_gather)
+gather_written_p = define("gather_written", _gather_written_shapes, _run_gather_written)
 gather_tangent_p = define("gather_tangent", _gather_shapes, _run_gather_tangent)

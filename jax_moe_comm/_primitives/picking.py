@@ -14,7 +14,7 @@ from jax.interpreters import ad
 from jax_moe_comm._compat import varying_axes
 from jax_moe_comm._plan import sum_dtype
 from jax_moe_comm._primitives.operations import Shapes, define
-from jax_moe_comm._sharding import vary
+from jax_moe_comm._sharding import vary, vary_alike
 from jax_moe_comm._transports.bits import from_bits, to_bits
 from jax_moe_comm._transports.indexing import count, exclusive_sum, pick_rows
 
@@ -23,6 +23,7 @@ Array = jax.Array
 
 def pick(x: Array, indices: Array) -> Array:
     """`x[indices]`, with zeros where an index is -1."""
+    indices, x = vary_alike((indices, x), ())  # Some operations on empty arrays forget to vary.
     return pick_p.bind(indices, x, rows=len(indices), transposed=False)[0]
 
 

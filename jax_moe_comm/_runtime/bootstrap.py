@@ -25,7 +25,7 @@ class Bootstrap:
         self._client = devices[0].client
         self._group_key = group_key
         self._timeout = min(max(timeout, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
-        self._processes = sorted({device.process_index for device in devices})
+        self.processes = sorted({device.process_index for device in devices})
         self.process: int = self._client.process_index()
 
     def run_everywhere(self, step: Callable[[], Any]) -> dict[int, Any]:
@@ -45,14 +45,15 @@ class Bootstrap:
         return {process: outcome["result"] for process, outcome in outcomes.items()}
 
     def _all_gather(self, message: Any) -> dict[int, Any]:
-        if len(self._processes) == 1:
+        if len(self.processes) == 1:
             return {self.process: message}
         store = stores.get(self._client) or distributed_store()
         _rounds[self._client, self._group_key] += 1
-        prefix = f"jax_moe_comm/{self._group_key}/{_rounds[self._client, self._group_key]}"
+        round_number = _rounds[self._client, self._group_key]
+        prefix, last_prefix = (f"jax_moe_comm/{self._group_key}/{round_number - i}" for i in (0, 1))
         store.key_value_set(f"{prefix}/{self.process}", json.dumps(message))
         messages = {}
-        for process in self._processes:
+        for process in self.processes:
             try:
                 text = store.blocking_key_value_get(f"{prefix}/{process}", int(self._timeout * 1e3))
             except jax.errors.JaxRuntimeError as error:
@@ -61,6 +62,7 @@ class Bootstrap:
                     "of the mesh must make and reset the group, with the same arguments"
                 ) from error
             messages[process] = json.loads(text)
+        store.key_value_delete(f"{last_prefix}/{self.process}")  # All have read it by now.
         return messages
 
 

@@ -1,7 +1,9 @@
-"""Loads the CUDA library, which an install may lack."""
+"""Loads the CUDA libraries, which an install may lack."""
 
+import ctypes
 import functools
 import importlib
+import importlib.resources
 from typing import Any
 
 import jax
@@ -9,20 +11,39 @@ import jax
 from jax_moe_comm._errors import CommError
 
 
-def target_name(handler: str) -> str:
-    return f"jax_moe_comm_{handler}"
+def target_name(transport: str, handler: str) -> str:
+    return f"jax_moe_comm_{'nvshmem_' * (transport == 'nvshmem')}{handler}"
+
+
+def library(transport: str = "direct") -> Any:
+    """The extension module of a transport, with its handlers known to XLA."""
+    return _nvshmem_library() if transport == "nvshmem" else _core_library()
 
 
 @functools.cache
-def library() -> Any:
-    """The extension module, with its handlers known to XLA."""
+def _core_library() -> Any:
     try:
-        module = importlib.import_module("_jax_moe_comm_cuda")
+        return _registered("direct", importlib.import_module("_jax_moe_comm_cuda"))
     except ImportError as error:
         raise CommError(
             f"this install has no CUDA kernels ({error}); reinstall with nvcc on PATH and "
             "JAX_MOE_COMM_CUDA=ON"
         ) from error
-    for name, handler in module.handlers().items():
-        jax.ffi.register_ffi_target(target_name(name), handler, platform="CUDA")
+
+
+@functools.cache
+def _nvshmem_library() -> Any:
+    try:
+        ctypes.CDLL(str(importlib.resources.files("nvidia.nvshmem") / "lib/libnvshmem_host.so.3"))
+        return _registered("nvshmem", importlib.import_module("_jax_moe_comm_nvshmem"))
+    except (ImportError, OSError) as error:
+        raise CommError(
+            f"this install has no NVSHMEM kernels ({error}); reinstall with the nvshmem extra and "
+            "JAX_MOE_COMM_NVSHMEM=ON"
+        ) from error
+
+
+def _registered(transport: str, module: Any) -> Any:
+    for name, stages in module.handlers().items():
+        jax.ffi.register_ffi_target(target_name(transport, name), stages, platform="CUDA")
     return module

@@ -1,5 +1,6 @@
 """Picks a group's transports, and keeps the connections that equal groups share."""
 
+import contextlib
 import warnings
 
 import jax
@@ -10,7 +11,7 @@ from jax_moe_comm._runtime.bootstrap import PeerAbsentError
 from jax_moe_comm._runtime.connection import Connection
 from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.spec import GroupSpec
-from jax_moe_comm._runtime.topology import native_transports
+from jax_moe_comm._runtime.topology import wanted_transports
 
 Choice = tuple[tuple[str, ...], Connection | None]
 
@@ -22,11 +23,13 @@ _reasons_given: set[str] = set()
 def available_transports() -> tuple[str, ...]:
     """The names of the transports that this install can run on this machine."""
     device = jax.local_devices()[0]
-    try:
+    names = []
+    with contextlib.suppress(CommError):  # Each step needs the one before.
         devices.require_cuda(device)
-        return *native_transports("auto", 1, devices.memory_pool(device) is not None), "xla"
-    except CommError:
-        return ("xla",)
+        names += ["stream"] if devices.memory_pool(device) is None else ["direct", "stream"]
+        library("nvshmem")
+        names.append("nvshmem")
+    return *names, "xla"
 
 
 def choose_transports(spec: GroupSpec) -> Choice:
@@ -35,8 +38,6 @@ def choose_transports(spec: GroupSpec) -> Choice:
     if spec.transport == "xla" or (spec.transport == "auto" and not on_gpus):
         return ("xla",), None
     try:
-        if spec.transport == "nvshmem":
-            raise CommError("this release does not include it")
         return _connect(spec)
     except PeerAbsentError:
         raise
@@ -58,7 +59,7 @@ def _connect(spec: GroupSpec) -> Choice:
     if not spec.local_devices:
         if spec.transport == "auto":
             library()
-        return native_transports(spec.transport, spec.size), None
+        return wanted_transports(spec.transport), None
     connection = _connections.setdefault(spec, Connection(spec))
     connection.open()
     return connection.transports, connection

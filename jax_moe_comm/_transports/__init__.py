@@ -1,7 +1,7 @@
 """The transports, which all make and follow the same plans.
 
-A backend has `dispatch`, `copy`, `scale` and `gather`. They run inside a fully manual `shard_map`
-when a primitive is lowered.
+A backend has `dispatch`, `deal`, `copy`, `overwrite`, `scale` and `gather`. They run inside a fully
+manual `shard_map` when a primitive is lowered.
 """
 
 from types import ModuleType

@@ -20,6 +20,12 @@ def to_bits(matrix: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(matrix, jnp.dtype(f"uint{max(bits, 8)}"))
 
 
+def poisoned_unless(is_sound: jax.Array, matrix: jax.Array) -> jax.Array:
+    """What a failed call returns: NaN floats, and zeros of everything else."""
+    poison = jnp.nan if jnp.issubdtype(matrix.dtype, jnp.floating) else 0
+    return jnp.where(is_sound, matrix, jnp.array(poison, matrix.dtype)) if matrix.size else matrix
+
+
 def from_bits(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     if dtype == jnp.bool_:
         return matrix != 0

@@ -1,4 +1,4 @@
-"""The `direct` and `stream` transports: each operation is one custom call to ffi/handlers.cc."""
+"""The native transports: each operation is one custom call to ffi/handlers.cc."""
 
 import dataclasses
 import zlib
@@ -20,8 +20,19 @@ from jax_moe_comm._transports.bits import from_bits, is_packed, to_bits
 
 Array = jax.Array
 
-# In the order of Transport in ffi/kernels/launch.h, and of FloatType in ffi/device/formats.h.
-_TRANSPORTS = ["direct", "stream"]
+# Their places in kCalls in ffi/memory/complaint.cc.
+_COLLECTIVES = {
+    None: 0,
+    "all_to_all_v": 5,
+    "all_to_all_v_2d": 6,
+    "all_to_all_v_2d_inverse": 7,
+    "all_to_all_indexed": 8,
+    "ragged_all_to_all": 9,
+    "all_to_all": 10,
+    "broadcast": 11,
+    "put": 12,
+}
+# In the order of FloatType in ffi/device/formats.h.
 _FLOAT_TYPES = [jnp.dtype(t) for t in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)]
 _REFUSAL = np.uint32(0xFFFFFFFF)  # kRefusal in ffi/device/workspace.h
 
@@ -40,6 +51,7 @@ class _Rows:
     data: Array
     dtype: np.dtype
     wire: Wire
+    is_words: bool = False
 
     @classmethod
     def of(cls, matrix: Array, wire: Wire, *, computes: bool) -> "_Rows":
@@ -49,6 +61,13 @@ class _Rows:
         elif is_packed(matrix.dtype):
             data = to_bits(matrix)
         return cls(data, matrix.dtype, wire)
+
+    @classmethod
+    def as_words(cls, matrix: Array) -> "_Rows":
+        """Rows of any dtype, padded so that the kernels can take their bits for float32."""
+        padding = -matrix.shape[1] % max(32 // jax.dtypes.itemsize_bits(matrix.dtype), 1)
+        padded = jnp.pad(matrix, ((0, 0), (0, padding))) if padding else matrix
+        return dataclasses.replace(cls.of(padded, None, computes=False), is_words=True)
 
     @property
     def row_bytes(self) -> int:
@@ -62,7 +81,8 @@ class _Rows:
     def format(self) -> list[int]:
         """RowFormat in ffi/handlers.cc."""
         dtype = self.data.dtype
-        float_type = _FLOAT_TYPES.index(dtype) if dtype in _FLOAT_TYPES else 0
+        taken_as = jnp.dtype(jnp.float32) if self.is_words else dtype
+        float_type = _FLOAT_TYPES.index(taken_as) if taken_as in _FLOAT_TYPES else 0
         return [self.row_bytes, _poison_byte(dtype), float_type, WIRES.index(self.wire)]
 
     def result(self, rows: int) -> jax.ShapeDtypeStruct:
@@ -79,23 +99,35 @@ def dispatch(
     shapes, structure = jax.tree.flatten(
         route_shapes(path.layout, path.team.size, ids.shape, experts)
     )
-    refuses = (ids >= experts).any() if path.refuses_invalid_ids else None
-    route, rows = _push(
-        "dispatch",
-        path,
-        [ids],
-        shapes,
-        xs,
-        wires,
-        shared=[],
-        refuses=refuses,
-        experts=np.int64(experts),
-    )
+    options = {"shared": [], "experts": np.int64(experts), "by_splits": False}
+    route, rows = _push("dispatch", path, [ids], shapes, xs, wires, **options)
     return jax.tree.unflatten(structure, route), rows
+
+
+def deal(
+    path: Path, tokens: int, splits: Array, xs: Sequence[Array], wires: Sequence[Wire]
+) -> tuple[Plan, Array, list[Array]]:
+    shapes, structure = jax.tree.flatten(
+        route_shapes(path.layout, path.team.size, (tokens, 1), splits.size)
+    )
+    own_shapes = [
+        jax.ShapeDtypeStruct(shape, np.int32) for shape in [(tokens,), splits.shape[::-1]]
+    ]
+    options = {"shared": [], "experts": np.int64(splits.size), "by_splits": True}
+    (_, arrived, *route), rows = _push(
+        "dispatch", path, [splits], own_shapes + shapes, xs, wires, choices=(tokens, 1), **options
+    )
+    return jax.tree.unflatten(structure, route)._plan(), arrived, rows
 
 
 def copy(path: Path, plan: Plan, xs: Sequence[Array], wires: Sequence[Wire]) -> list[Array]:
     return _push("redispatch", path, list(plan), [], xs, wires, shared=[plan.ranks, plan.rows])[1]
+
+
+def overwrite(path: Path, plan: Plan, is_written: Array, x: Array, base: Array) -> Array:
+    base = _Rows.of(base, None, computes=False).data
+    shared = [plan.ranks, plan.rows]
+    return _push("redispatch", path, list(plan), [], [x], [None], shared=shared, base=base)[1][0]
 
 
 def scale(
@@ -126,7 +158,8 @@ def scale(
 
 
 def gather(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) -> Array:
-    rows = _Rows.of(y, wire, computes=True)
+    verbatim = path.gathers_bits(plan)
+    rows = _Rows.as_words(y) if verbatim else _Rows.of(y, wire, computes=True)
     tokens, top_k = plan.ranks.shape
     is_small = tokens <= _MOST_STREAMED_TOKENS and top_k <= _MOST_STREAMED_TOP_K
     # Combine::staging_bytes in ffi/kernels/launch.h.
@@ -144,9 +177,10 @@ def gather(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) 
         # `direct` takes a second barrier for siblings, which is much of a small call's time.
         prefers_stream=has_siblings and not wire and is_small,
         weighted=weights is not None,
-        narrow_format=_narrow_format(y.dtype),
+        verbatim=verbatim,
+        narrow_format=_narrow_format(jnp.float32 if verbatim else y.dtype),
     )
-    return rows.restore(out)
+    return rows.restore(out)[:, : y.shape[1]]
 
 
 def _push(
@@ -182,15 +216,17 @@ def _call(
     *,
     shared: list[Array],
     staged: list[int],
-    refuses: Array | None = None,
+    choices: tuple[int, ...] | None = None,
+    base: Array | None = None,
     prefers_stream: bool = False,
     **attributes: Any,
 ) -> list[Array]:
-    """`operands` starts with a `[T, k]` array.
+    """`operands` starts with a `[T, k]` array unless `choices` gives that shape.
 
+    The first result takes over the buffer of `base`.
     On `direct`, peers read the `shared` ones, and the call stages areas of the `staged` sizes.
     """
-    layout, (tokens, top_k) = path.layout, operands[0].shape
+    layout, (tokens, top_k) = path.layout, choices or operands[0].shape
     # The choice rests on static shapes alone, so all ranks make the same.
     transport = path.team.transports[-1 if prefers_stream else 0]
     sizes = [operand.size * operand.dtype.itemsize for operand in shared]
@@ -199,7 +235,8 @@ def _call(
     scratch_bytes = 1 + (transport == "direct") * sum(area + _SCRATCH_ALIGNMENT for area in areas)
     integers = {
         "group": path.team.key,
-        "transport": _TRANSPORTS.index(transport),
+        "transport": transport != "direct",  # Transport in ffi/kernels/launch.h.
+        "collective": _COLLECTIVES[path.collective],
         "tag": zlib.crc32(" ".join(str(field.dtype) for field in fields).encode()),
         "tokens": tokens,
         "top_k": top_k,
@@ -213,17 +250,27 @@ def _call(
     # An attribute cannot be empty.
     formats = np.array([value for field in fields for value in field.format()] or [0], np.int64)
     position = _position_p.bind()
-    if refuses is not None:
-        position = jnp.where(refuses, _REFUSAL, position)
+    if path.may_refuse:
+        position = jnp.where(Plan(*operands[:3]).filled[0] < 0, _REFUSAL, position)
     scratch = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
-    _, *results = jax.ffi.ffi_call(target_name(name), [scratch, *shapes], has_side_effect=True)(
-        position, *operands, call=call, formats=formats, **attributes
+    _, *results = jax.ffi.ffi_call(
+        target_name(transport, name),
+        [scratch, *shapes],
+        has_side_effect=True,
+        input_output_aliases={} if base is None else {1 + len(operands): 1},
+    )(
+        position,
+        *operands,
+        *([] if base is None else [base]),
+        call=call,
+        formats=formats,
+        **attributes,
     )
     return results
 
 
 def _narrow_format(dtype: DTypeLike) -> np.ndarray:
-    """NarrowFormat in ffi/device/formats.h."""
+    """The numbers of Rounding in ffi/device/formats.h."""
     if dtype in _FLOAT_TYPES:
         return np.zeros(4, np.float32)
     info = jnp.finfo(dtype)

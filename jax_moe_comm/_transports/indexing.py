@@ -17,6 +17,23 @@ def count(buckets: Array, size: int) -> Array:
     return counts.at[buckets].add(1, mode="drop", wrap_negative_indices=False)
 
 
+def bucket_of(ends: Array, size: int) -> Array:
+    """For each of `size` consecutive entries, how many of the sorted `ends` it is not before."""
+    entries = jnp.arange(size, dtype=jnp.int32)
+    # jnp.searchsorted is a loop of kernels, and in jax 0.11 fails in a partly manual shard_map.
+    passed = jnp.zeros_like(entries)
+    for bit in reversed(range(len(ends).bit_length())):
+        trial = passed + (1 << bit)
+        passed = jnp.where((trial <= len(ends)) & (ends[trial - 1] <= entries), trial, passed)
+    return passed
+
+
+def are_runs_within(splits: Array, size: int) -> Array:
+    """Whether consecutive runs of these lengths fit `size` entries."""
+    ends = lax.cumsum(jnp.clip(splits.ravel(), 0, size + 1))
+    return (splits >= 0).all() & ((ends >= 0) & (ends <= size)).all()
+
+
 def positions_in_buckets(buckets: Array, size: int) -> Array:
     """For each entry, the number of earlier entries in its bucket."""
     flat = jnp.where(buckets < 0, size, buckets).ravel()

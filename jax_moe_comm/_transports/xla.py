@@ -19,7 +19,14 @@ from jax_moe_comm._plan import Kind, Path, Plan, Wire, local_experts, sum_dtype
 from jax_moe_comm._route import Route
 from jax_moe_comm._sharding import vary
 from jax_moe_comm._transports import xla_routing
-from jax_moe_comm._transports.indexing import pick_rows, positions_in_buckets, put
+from jax_moe_comm._transports.bits import from_bits, poisoned_unless, to_bits
+from jax_moe_comm._transports.indexing import (
+    are_runs_within,
+    bucket_of,
+    pick_rows,
+    positions_in_buckets,
+    put,
+)
 from jax_moe_comm._transports.xla_wire import Codec
 
 Array = jax.Array
@@ -45,6 +52,17 @@ def dispatch(
     return dataclasses.replace(route, expert_ids=local.reshape(path.team.size, *ids.shape)), rows
 
 
+def deal(
+    path: Path, tokens: int, splits: Array, xs: Sequence[Array], wires: Sequence[Wire]
+) -> tuple[Plan, Array, list[Array]]:
+    is_sound = _on_all_ranks(path, are_runs_within(splits, tokens))
+    splits = jnp.where(is_sound, splits, 0)
+    ids = bucket_of(lax.cumsum(splits.ravel()), tokens)
+    plan = xla_routing.route(path, splits.size, ids[:, None])._plan()
+    arrived = lax.all_to_all(splits, path.team.axes, 0, 0, tiled=True).T
+    return plan, arrived, [poisoned_unless(is_sound, rows) for rows in copy(path, plan, xs, wires)]
+
+
 def copy(path: Path, plan: Plan, xs: Sequence[Array], wires: Sequence[Wire]) -> list[Array]:
     def step(turn: _Round, rows: list[Array]) -> list[Array]:
         slots = turn.by_row(turn.own_slots(), -1)
@@ -59,7 +77,14 @@ def copy(path: Path, plan: Plan, xs: Sequence[Array], wires: Sequence[Wire]) -> 
     sent = [codec.pack(x) for codec, x in zip(codecs, xs, strict=True)]
     rows = [jnp.zeros((path.layout.rows, x.shape[1]), x.dtype) for x in sent]
     rows = _in_rounds(path, plan, step, rows)
-    return [codec.restore(packed) for codec, packed in zip(codecs, rows, strict=True)]
+    pairs = zip(codecs, rows, strict=True)
+    return [_unless_refused(path, plan, codec.restore(packed)) for codec, packed in pairs]
+
+
+def overwrite(path: Path, plan: Plan, is_written: Array, x: Array, base: Array) -> Array:
+    (rows,) = copy(dataclasses.replace(path, may_refuse=False), plan, [x], [None])
+    merged = jnp.where(is_written[:, None], to_bits(rows), to_bits(base))
+    return _unless_refused(path, plan, from_bits(merged, base.dtype))
 
 
 def scale(
@@ -86,6 +111,28 @@ def scale(
 
 
 def gather(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) -> Array:
+    if not path.gathers_bits(plan):
+        return _unless_refused(path, plan, _add_up(path, plan, y, weights, wire))
+    bits = to_bits(y)
+
+    def step(turn: _Round, out: Array) -> Array:
+        return pick_rows(turn.swap(pick_rows(bits, turn.rows[:, 0])), turn.slots[:, 0], out)
+
+    out = _in_rounds(path, plan, step, jnp.zeros((len(plan.ranks), bits.shape[1]), bits.dtype))
+    return _unless_refused(path, plan, from_bits(out, y.dtype))
+
+
+def _on_all_ranks(path: Path, condition: Array) -> Array:
+    return lax.pmin(condition.astype(jnp.int32), path.team.axes) != 0
+
+
+def _unless_refused(path: Path, plan: Plan, result: Array) -> Array:
+    if not path.may_refuse:
+        return result
+    return poisoned_unless(_on_all_ranks(path, plan.filled[0] >= 0), result)
+
+
+def _add_up(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) -> Array:
     wide = sum_dtype(y.dtype)
     codec = Codec.of(y, wire if plan.ranks.size else None)
     tokens, top_k = plan.ranks.shape

@@ -68,7 +68,7 @@ def route(path: Path, experts: int, ids: Array) -> Route:
 def _group_bounds(layout: RowLayout, load: Array) -> tuple[Array, Array, Array]:
     """Where each rank's groups start, where their tokens end, and where their padding ends."""
     if layout.kind == Kind.RAGGED:
-        sizes = jnp.maximum(-(-load // layout.align), int(layout.pad_empty)) * layout.align
+        sizes = layout.padded(load)
     else:
         sizes = jnp.full_like(load, layout.shape[1])
     starts = exclusive_sum(sizes, 1)

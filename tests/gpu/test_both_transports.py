@@ -11,12 +11,12 @@ import pytest
 import jax_moe_comm as moe
 
 import oracle
-from cases import assert_same, by_rank, draw, draw_ids
+from cases import assert_close, assert_route, assert_same, by_rank, draw, draw_ids
 
 EXPERTS = 16
 
 # These tests name their transports, so they run once per kind of rig.
-pytestmark = pytest.mark.once_per_rig
+pytestmark = pytest.mark.rigs("stream")
 
 
 def problem(ranks, tokens, width, style="messy"):
@@ -71,10 +71,11 @@ def test_auto_mixes_transports(rig):
         assert_matches_oracle(result, *arguments)
 
 
+@pytest.mark.rigs("stream", "nvshmem")
 @pytest.mark.parametrize("fenced", [False, True], ids=["LL128", "fenced"])
 @pytest.mark.parametrize("style", ["messy", "one expert"])
 def test_fifos_wrap_and_wait_for_a_slow_receiver(rig, style, fenced):
-    """One block gives each warp about 100 steps a call, through FIFOs of four entries.
+    """One block gives each warp about 100 steps a call, through FIFOs of three entries.
 
     The last rank starts late. With one expert it also has all the rows to store and add up.
     """
@@ -84,7 +85,7 @@ def test_fifos_wrap_and_wait_for_a_slow_receiver(rig, style, fenced):
         mesh = world.mesh()
         os.environ["JAX_MOE_COMM_FENCED"] = str(int(fenced))
         # The choice is made once for a group, so each needs an identity of its own.
-        ep = world.group(mesh, transport="stream", num_sms=1, timeout=21 + fenced)
+        ep = world.group(mesh, num_sms=1, timeout=21 + fenced)
         ep.reset()
         os.environ.pop("JAX_MOE_COMM_FENCED", None)
         program = jax.jit(by_rank(lambda *a: there_and_back(ep, *a), mesh))
@@ -100,6 +101,32 @@ def test_fifos_wrap_and_wait_for_a_slow_receiver(rig, style, fenced):
     results, was_fenced = rig.run(job, 2)
     assert was_fenced or not fenced
     assert_matches_oracle(results, *arguments)
+
+
+@pytest.mark.rigs("stream", "nvshmem")
+def test_ranks_in_several_windows(rig):
+    """Past 32 ranks, each warp serves a window of them. Here a window is three."""
+    problems = [problem(8, 40, 1400), problem(8, 3, 9)]
+
+    def calls(ep, x, ids, weights):
+        rows, route = ep.dispatch(x, ids, num_experts=EXPERTS, layout=moe.PerRank())
+        return there_and_back(ep, x, ids, weights), rows, route
+
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, timeout=23)
+        world.strain(ep, window=3)
+        program = jax.jit(by_rank(lambda *all: [calls(ep, *a) for a in all], mesh))
+        return world.call(ep, program, *world.put(mesh, problems))
+
+    for (results, rows, route), (x, ids, weights) in zip(rig.run(job, 8), problems, strict=True):
+        assert_matches_oracle(results, x, ids, weights)
+        routing = oracle.Routing(ids, EXPERTS, moe.Ragged(ids.size))
+        assert_close(results[3], routing.dots(results[1], results[0]))
+        assert_route(results[4], routing)
+        routing = oracle.Routing(ids, EXPERTS, moe.PerRank())
+        assert_same(rows, routing.scatter(x))
+        assert_route(route, routing)
 
 
 def test_workspace_of_eight_ranks_is_at_most_128_mib(rig):

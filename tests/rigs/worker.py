@@ -1,7 +1,6 @@
-"""A process of a rig. It runs the jobs that arrive on its link until that is closed."""
+"""A process of a rig. It runs the jobs that arrive on its link, until an empty one."""
 
 import concurrent.futures
-import contextlib
 import gc
 import os
 import sys
@@ -14,7 +13,7 @@ from jaxlib import _jax, xla_client
 
 from jax_moe_comm._runtime import bootstrap
 
-from rigs.world import RANKS, Shards, World
+from rigs.world import Shards, World
 
 
 def run(job, world):
@@ -24,24 +23,26 @@ def run(job, world):
 class Threads:
     """One PJRT client per rank, all on the first GPU. They find each other like processes."""
 
-    def __init__(self, address):
+    def __init__(self, address, size):
         jax.devices()  # Loads the plugin.
         gc.disable()  # Programs are freed between jobs, when no kernel is waiting.
-        self._service = _jax.get_distributed_runtime_service(address, RANKS)
-        self._pool = concurrent.futures.ThreadPoolExecutor(RANKS)
-        self._clients = list(self._pool.map(self._connect, [address] * RANKS, range(RANKS)))
+        self._service = _jax.get_distributed_runtime_service(address, size)
+        self._pool = concurrent.futures.ThreadPoolExecutor(size)
+        self._clients = list(
+            self._pool.map(lambda rank: self._connect(address, rank, size), range(size))
+        )
 
     @staticmethod
-    def _connect(address, rank):
+    def _connect(address, rank, size):
         store = _jax.get_distributed_runtime_client(address, rank)
         store.connect()
         options = {
             "platform_name": "cuda",
             "node_id": rank,
-            "num_nodes": RANKS,
+            "num_nodes": size,
             "visible_devices": [0],
             "preallocate": True,
-            "memory_fraction": 0.01,
+            "memory_fraction": float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]),
         }
         client = xla_client.make_c_api_client("cuda", options, store)
         bootstrap.stores[client] = store
@@ -59,15 +60,21 @@ class Threads:
         return [future.result() for future in futures]
 
 
-def main(kind, address, rank, gpu, descriptor):
-    if kind == "processes":
+def main(kind, address, rank, size, gpu, descriptor):
+    if kind in ("processes", "hosts"):
         jax.distributed.initialize(
-            address, RANKS, int(rank), local_device_ids=[int(gpu)], coordinator_bind_address=address
+            address,
+            size if kind == "processes" else 2,
+            rank,
+            local_device_ids=[gpu],
+            coordinator_bind_address=address,
         )
-    threads = Threads(address) if kind == "threads" else None
+    threads = Threads(address, size) if kind == "threads" else None
     devices = jax.devices()
-    link = Connection(int(descriptor))
-    with contextlib.suppress(EOFError):
+    if kind == "hosts":
+        devices = [device for pair in zip(devices[:4], devices[4:], strict=True) for device in pair]
+    link = Connection(descriptor)
+    try:
         while message := link.recv_bytes():
             try:
                 job, ranks, transport = cloudpickle.loads(message)
@@ -78,8 +85,9 @@ def main(kind, address, rank, gpu, descriptor):
             except Exception:
                 reply = None, traceback.format_exc()
             link.send_bytes(cloudpickle.dumps(reply))
-    os._exit(0)  # A distributed shutdown would wait for workers that are gone.
+    except EOFError:
+        os._exit(1)  # A distributed shutdown would wait for workers that are gone.
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

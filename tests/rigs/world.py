@@ -11,6 +11,8 @@ import jax_moe_comm as moe
 
 RANKS = 8
 TIMEOUT = 20.0
+# As in ffi/device/workspace.h.
+MOMENTS = ["before work", "while greeting", "after meeting", "before release", "in step"]
 _WARM_UPS = 4  # XLA records its command buffers anew on each of the first three runs.
 
 
@@ -62,17 +64,25 @@ class World:
         """Loading or freeing a program waits for all kernels of the context, even other ranks'."""
         if self._shares_context:
             self._programs.append(function)
-            for endpoint in ep._connection.endpoints.values():
-                endpoint.disable()
+            for group in jax.tree.leaves(ep):
+                for endpoint in group._connection.endpoints.values():
+                    endpoint.disable()
             for _ in range(_WARM_UPS):
                 jax.block_until_ready(function(*arguments))
-            ep.reset()
+            jax.tree.map(moe.Group.reset, ep)
 
     def call(self, ep, function, *arguments):
+        """`ep` is the group, or a list of the groups, that `function` uses."""
         self.warm_up(ep, function, *arguments)
         result = function(*arguments)
-        ep.check()
+        jax.tree.map(moe.Group.check, ep)
         return result
+
+    def strain(self, ep, moments=(), **options):
+        """Sets the delays and the window of the programs that have not run yet."""
+        bits = sum(1 << MOMENTS.index(moment) for moment in moments)
+        for endpoint in ep._connection.endpoints.values():
+            endpoint.strain(bits, **options)
 
     def complaint(self, ep):
         try:

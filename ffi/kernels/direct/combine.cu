@@ -41,7 +41,7 @@ __device__ __forceinline__ void stage_sums(const Exchange& exchange, const Combi
                                                         arrival.token, leading_row);
         float row_max = needs_row_max ? terms.row_max(combine) : 0;
         spans.for_each_piece(span, [&](int64_t offset, int64_t bytes_left) {
-          RowPiece sum = terms.template sum<false>(offset, bytes_left, combine.narrow_format);
+          RowPiece sum = terms.template sum<false>(offset, bytes_left, combine.rounding);
           if constexpr (kQuantises) {
             pack<F>(codec, sum, sum.bytes_of(bytes_left), row_max,
                     staged + codec.packed_offset(offset), exchange.warp_memory());
@@ -62,9 +62,9 @@ __device__ __forceinline__ typename F::RowPiece sum_quantised(const TermsFor<F, 
   for (int i = 0; i < terms.count(); ++i) {
     const char* packed = terms.row(i) + combine.codec.packed_offset(offset);
     auto piece = unpack<F>(combine.codec, packed, F::RowPiece::bytes_of(bytes_left), buffer);
-    total.template add<true>(piece, 1, combine.narrow_format);
+    total.template add<true>(piece, 1, combine.rounding);
   }
-  return total.rounded(combine.narrow_format);
+  return total.rounded(combine.rounding);
 }
 
 template <class F, bool kQuantises>
@@ -108,7 +108,7 @@ __device__ __forceinline__ void pull_rows(const Exchange& exchange, const Combin
             sum_quantised<F>(terms, combine, offset, exchange.warp_memory())
                 .store(out + offset, bytes_left);
           } else {
-            terms.template sum<true>(offset, bytes_left, combine.narrow_format)
+            terms.template sum<true>(offset, bytes_left, combine.rounding)
                 .store(out + offset, bytes_left);
           }
         });
@@ -143,16 +143,15 @@ void launch(const Caller& caller, const Combine& combine) {
   CallBuilder builder = start_call(caller, CallKind::kCombine, combine.plan, combine.row_bytes,
                                    /*pads=*/false, quantises);
   builder.sign_rows(combine.row_bytes, combine.codec);
-  builder.sign({combine.weights != nullptr});
+  builder.sign({combine.weights != nullptr, combine.rounding.verbatim});
   builder.share(kYSlot, combine.y);
   builder.share(kStagingSlot, combine.staging);
   builder.share(kWeightsSlot, combine.weights);
   builder.call.phases += combine.stages();
-  with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.narrow_format),
-              [&](auto floats) {
-                using F = decltype(floats);
-                builder.launch(quantises ? combine_rows<F, true> : combine_rows<F, false>, combine);
-              });
+  with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.rounding), [&](auto floats) {
+    using F = decltype(floats);
+    builder.launch(quantises ? combine_rows<F, true> : combine_rows<F, false>, combine);
+  });
 }
 
 }  // namespace moe::direct

@@ -1,6 +1,7 @@
 // Dispatch and redispatch: the calls that push a payload to its experts.
 #include "kernels/direct/push.cuh"
 #include "kernels/router.cuh"
+#include "kernels/splits.cuh"
 
 namespace moe::direct {
 namespace {
@@ -19,6 +20,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   exchange.run(
       [&](int phase, int share) {
         Router router(exchange, dispatch, shape, share);
+        if (!kPerRank && phase == 0 && !expand_splits(exchange, dispatch, router.tokens())) return;
         if (phase < call.greeting_phase) return router.publish_share_counts();
         if (phase == call.greeting_phase) {
           router.count_earlier_choices();
@@ -101,8 +103,8 @@ CallBuilder start_push(const Caller& caller, CallKind kind, const Plan& plan,
 
 void launch(const Caller& caller, const Dispatch& dispatch) {
   bool per_rank = dispatch.plan.layout.kind == LayoutKind::kPerRank;
-  CallBuilder builder =
-      start_push(caller, CallKind::kDispatch, dispatch.plan, dispatch.payload, !per_rank);
+  CallBuilder builder = start_push(caller, CallKind::kDispatch, dispatch.plan, dispatch.payload,
+                                   !per_rank && !dispatch.splits);
   RouterShape shape = add_routing(builder, dispatch);
   builder.share(kRouteSlot, per_rank ? dispatch.route.expert_ids : dispatch.route.send_counts);
   builder.call.last_writing_phase = builder.call.greeting_phase;

@@ -11,6 +11,48 @@ namespace moe::direct {
 
 constexpr int kFirstFieldSlot = kMaxSharedBuffers - kMaxFields;
 
+constexpr int kNarrowRowBytes = 512;
+
+// A warp to a row would leave most lanes idle, so a warp takes a batch of tokens.
+inline __device__ __noinline__ void send_narrow_tokens(const Call& call, const Plan& plan,
+                                                       const Field& field, int slot, Range tokens) {
+  constexpr int kInFlight = 4;
+  Exchange exchange(call);
+  TokenBatch batch(plan.top_k);
+  for (int first = tokens.begin + warp_id() * batch.tokens; first < tokens.end;
+       first += kWarps * batch.tokens) {
+    int index = first * plan.top_k + lane_id();
+    Choice choice;
+    if (batch.holds_choice(first, tokens.end)) choice = {plan.ranks[index], plan.rows[index]};
+    bool moves = choice.moves(plan, exchange.size());
+    char* own_target = leads(find_siblings(moves, choice.rank, batch.token_of_lane))
+                           ? exchange.buffer(slot, choice.rank) + choice.row * field.row_bytes
+                           : nullptr;
+    const char* own_source = field.tokens + (first + batch.token_of_lane) * field.row_bytes;
+    with_widest_piece(field.row_bytes, [&](auto piece) {
+      using Word = std::remove_reference_t<decltype(piece.words[0])>;
+      int row_words = field.row_bytes / sizeof(Word);
+#pragma unroll 1
+      for (int round = 0; round < row_words; round += kInFlight) {
+        Word* targets[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          int position = (round + i) * 32 + lane_id(), lane = small_quotient(position, row_words);
+          int word = position - lane * row_words;
+          auto* target = reinterpret_cast<Word*>(shuffle_pointer(own_target, lane));
+          auto* source = reinterpret_cast<const Word*>(shuffle_pointer(own_source, lane));
+          targets[i] = target && lane < 32 ? target + word : nullptr;
+          if (targets[i]) piece.words[i] = source[word];
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (targets[i]) *targets[i] = piece.words[i];
+        }
+      }
+    });
+  }
+}
+
 // Throughout, `kCommon` promises that Payload::is_common().
 template <bool kCommon>
 __device__ __forceinline__ void send_tokens(const Exchange& exchange, const Plan& plan,
@@ -20,6 +62,10 @@ __device__ __forceinline__ void send_tokens(const Exchange& exchange, const Plan
     const Field& field = payload.fields[index];
     if (!kCommon && field.codec.quantises()) {
       pack_tokens(field, kMaxMessageBytes, tokens, exchange.warp_memory());
+      continue;
+    }
+    if (field.row_bytes < kNarrowRowBytes) {
+      send_narrow_tokens(exchange.call(), plan, field, kFirstFieldSlot + index, tokens);
       continue;
     }
     with_widest_piece<kCommon>(field.row_bytes, [&](auto piece) {

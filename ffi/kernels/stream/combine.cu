@@ -7,14 +7,26 @@
 namespace moe::stream {
 namespace {
 
+// The warps of a channel take turns with a sum, so that ranks are added in order across windows.
+template <class F>
+struct alignas(16) Relay {
+  Total<F> totals[32];
+  int turn;
+};
+
 template <class F, bool kCommon>
 class Combiner {
  public:
   using Sum = typename F::Sum;
   using RowPiece = typename F::RowPiece;
 
-  __device__ Combiner(const Combine& combine, Conveyor<Sum>& conveyor)
-      : combine_(combine), conveyor_(conveyor) {}
+  // The whole block makes it.
+  __device__ Combiner(const Exchange& exchange, const Combine& combine, Conveyor<Sum>& conveyor)
+      : exchange_(exchange), combine_(combine), conveyor_(conveyor) {
+    if (conveyor.windows() == 1) return;
+    if (conveyor.window() == conveyor.windows() - 1 && lane_id() == 0) relay().turn = 0;
+    __syncthreads();
+  }
 
   __device__ __forceinline__ void send(const Unit& unit) {
     Channel& channel = conveyor_.channel;
@@ -37,7 +49,7 @@ class Combiner {
           float row_max = terms.row_max(combine_);
           if (lane_id() == source) row_max_ = row_max;
         }
-        RowPiece sum = terms.template sum<false>(offset, bytes_left, combine_.narrow_format);
+        RowPiece sum = terms.template sum<false>(offset, bytes_left, combine_.rounding);
         if (codec.quantises()) {
           pack<F>(codec, sum, bytes, __shfl_sync(kAllLanes, row_max_, source), message, message);
         } else {
@@ -54,13 +66,14 @@ class Combiner {
     int64_t offset = offset_of(unit), bytes_left = combine_.row_bytes - offset;
     int bytes = RowPiece::bytes_of(bytes_left);
     int self = first_lane(conveyor_.channel.self());
-    unsigned own_siblings = conveyor_.lanes_going_to(self) & unit.lanes;
+    unsigned own_siblings = self < 0 ? 0 : conveyor_.lanes_going_to(self) & unit.lanes;
     const char* own =
         goes_as_it_is(own_siblings)
             ? combine_.y + conveyor_.rows(self)[first_lane(own_siblings)] * combine_.row_bytes +
                   offset
             : nullptr;
     Total<F> total;
+    if (conveyor_.windows() > 1 && !take_turn(unit, total)) return;
     conveyor_.channel.receive(
         conveyor_.destinations(unit.lanes), own, codec.packed_bytes(bytes), unit.step,
         [&](int rank, char* message) {
@@ -72,10 +85,11 @@ class Combiner {
           } else {
             piece.load_shared(message, bytes_left);
           }
-          total.template add<true>(piece, goes_as_it_is(siblings) ? weight : 1,
-                                   combine_.narrow_format);
+          total.template add<true>(piece, goes_as_it_is(siblings) ? weight : 1, combine_.rounding);
         });
-    total.rounded(combine_.narrow_format)
+    if (conveyor_.windows() > 1) pass_turn(unit, total);
+    if (conveyor_.window() < conveyor_.windows() - 1) return;
+    total.rounded(combine_.rounding)
         .store(combine_.out + unit.token * combine_.row_bytes + offset, bytes_left);
   }
 
@@ -87,11 +101,40 @@ class Combiner {
     return int64_t{unit.piece} * RowPiece::kBytes;
   }
 
+  __device__ Relay<F>& relay() const {
+    return static_cast<Relay<F>*>(exchange_.block_memory())[conveyor_.index()];
+  }
+  __device__ auto turn() const {
+    return cuda::atomic_ref<int, cuda::thread_scope_block>(relay().turn);
+  }
+  __device__ int own_turn(const Unit& unit) const {
+    return unit.step * conveyor_.windows() + conveyor_.window();
+  }
+
+  __device__ __forceinline__ bool take_turn(const Unit& unit, Total<F>& total) const {
+    Channel& channel = conveyor_.channel;
+    Stopwatch watch;
+    unsigned misses = 0;
+    while (__any_sync(kAllLanes, turn().load(cuda::memory_order_acquire) < own_turn(unit))) {
+      channel.note_miss(misses, watch, exchange_.rank(), Cause::kStalled);
+      if (channel.failed()) return false;
+    }
+    if (conveyor_.window() > 0) total = relay().totals[lane_id()];
+    return true;
+  }
+
+  __device__ __forceinline__ void pass_turn(const Unit& unit, const Total<F>& total) const {
+    relay().totals[lane_id()] = total;
+    __syncwarp();
+    if (lane_id() == 0) turn().store(own_turn(unit) + 1, cuda::memory_order_release);
+  }
+
   // A bulk copy can take such a row without passing it through registers.
   __device__ bool goes_as_it_is(unsigned siblings) const {
     return F::kIsWide && !codec().quantises() && __popc(siblings) == 1;
   }
 
+  const Exchange& exchange_;
   const Combine& combine_;
   Conveyor<Sum>& conveyor_;
   float row_max_ = 0;  // In lane s: of the row being sent to rank s.
@@ -108,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         Range tokens = Range{0, combine.plan.tokens}.part(share, exchange.shares());
         Conveyor<Sum> conveyor(exchange, combine.plan, shape, combine.weights, tokens, share,
                                kCommon);
-        Combiner<F, kCommon> combiner(combine, conveyor);
+        Combiner<F, kCommon> combiner(exchange, combine, conveyor);
         exchange.agree(conveyor.template run<false>(
             [] { return true; }, [] {}, [&](const Unit& unit) { combiner.send(unit); },
             [&](const Unit& unit) { combiner.receive(unit); }, /*answers=*/false, [](int) {}));
@@ -118,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 [[maybe_unused]] const bool kRegistered = for_all_floats([](auto floats) {
   using F = decltype(floats);
-  register_kernels(combine_rows<F, false>, combine_rows<F, F::kIsWide>);
+  register_kernels(combine_rows<F, false>, combine_rows < F, kHasCommon && F::kIsWide >);
 });
 
 }  // namespace
@@ -126,18 +169,19 @@ __global__ void __launch_bounds__(kThreads, 1)
 void launch(const Caller& caller, const Combine& combine) {
   CallBuilder builder(caller, CallKind::kCombine, combine.plan);
   builder.sign_rows(combine.row_bytes, combine.codec);
-  builder.sign({combine.weights != nullptr});
+  builder.sign({combine.weights != nullptr, combine.rounding.verbatim});
   choose_blocks(builder, combine.plan, 0);
-  with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.narrow_format),
-              [&](auto floats) {
-                using F = decltype(floats);
-                int pieces = ceil_div<int64_t>(combine.row_bytes, F::RowPiece::kBytes);
-                StreamShape shape = add_channels(builder, combine.plan, pieces,
-                                                 sizeof(typename F::Sum), /*whole_rows=*/false);
-                bool common = is_common(combine.row_bytes, combine.codec) && !caller.self.fenced;
-                builder.launch(common ? combine_rows<F, F::kIsWide> : combine_rows<F, false>,
-                               combine, shape);
-              });
+  with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.rounding), [&](auto floats) {
+    using F = decltype(floats);
+    int pieces = ceil_div<int64_t>(combine.row_bytes, F::RowPiece::kBytes);
+    if (int windows = caller.self.windows(); windows > 1)
+      builder.block_memory_bytes = kWarps / windows * sizeof(Relay<F>);
+    StreamShape shape =
+        add_channels(builder, combine.plan, pieces, sizeof(typename F::Sum), /*whole_rows=*/false);
+    bool common = is_common(combine.row_bytes, combine.codec) && has_common_links(caller.self);
+    builder.launch(common ? combine_rows < F, kHasCommon && F::kIsWide > : combine_rows<F, false>,
+                   combine, shape);
+  });
 }
 
 }  // namespace moe::stream

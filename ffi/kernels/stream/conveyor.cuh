@@ -1,4 +1,5 @@
-// Takes a warp through its tokens, in step with the same warp of every rank.
+// Takes a warp through its tokens, in step with the same channel of every rank. A channel is a warp
+// for each window of ranks, and each of those sees only the choices and the peers in its window.
 //
 // Tokens go in batches of one choice per lane. A batch starts with a manifest, in which each rank
 // sends all others its choices, so that both ends of every FIFO know what follows. Then comes a
@@ -17,10 +18,16 @@ namespace moe::stream {
 // How a block's work is cut up; the same on all ranks.
 struct StreamShape {
   int pieces;   // Of a row.
-  int spans;    // How many warps share a token's pieces.
-  int groups;   // How many such sets of warps share the block's tokens.
+  int spans;    // How many channels share a token's pieces.
+  int groups;   // How many such sets of channels share the block's tokens.
+  int windows;  // The warps of each channel.
   int buffers;  // Of each warp.
 };
+
+// Kernels for common rows also leave out fences and windows.
+inline bool has_common_links(const RankView& self) { return !self.fenced && self.windows() == 1; }
+// A network always takes fences, so its module has no such kernels.
+constexpr bool kHasCommon = !kOverNetwork;
 
 // `padded_bytes` is what the call may zero.
 inline void choose_blocks(CallBuilder& builder, const Plan& plan, int64_t padded_bytes) {
@@ -38,15 +45,18 @@ inline StreamShape add_channels(CallBuilder& builder, const Plan& plan, int piec
                                 bool whole_rows) {
   constexpr int kFewestBuffers = 2;
   constexpr int kMostBuffers = 9;
-  int ranks = builder.call.self.size;
-  int room = builder.call.self.shared_bytes - builder.warp_memory_offset();
+  const RankView& self = builder.call.self;
+  int ranks = std::min(self.size, self.window);
+  int room = self.shared_bytes - builder.warp_memory_offset();
   int tables = ranks * 32 * (sizeof(int) + table_bytes);
   int warps = std::min(kWarps, room / (tables + Channel::memory_bytes(kFewestBuffers)));
-  if (warps < 1) throw std::runtime_error("the GPU has too little shared memory for this call");
+  int channels = warps / self.windows();
+  if (channels < 1) throw std::runtime_error("the GPU has too little shared memory for this call");
   int tokens = std::max(1, ceil_div(plan.tokens, builder.blocks));
-  StreamShape shape{pieces, whole_rows ? 1 : std::clamp(warps / tokens, 1, std::max(pieces, 1))};
-  shape.groups = std::min(tokens, warps / shape.spans);
-  builder.warps_with_memory = shape.groups * shape.spans;
+  StreamShape shape{pieces, whole_rows ? 1 : std::clamp(channels / tokens, 1, std::max(pieces, 1))};
+  shape.groups = std::min(tokens, channels / shape.spans);
+  shape.windows = self.windows();
+  builder.warps_with_memory = shape.groups * shape.spans * shape.windows;
   int spare = room / builder.warps_with_memory - tables - Channel::memory_bytes(0);
   shape.buffers = std::min({spare / kEntryBytes, ranks + 1, kMostBuffers});
   builder.call.warp_memory_bytes = tables + Channel::memory_bytes(shape.buffers);
@@ -54,7 +64,7 @@ inline StreamShape add_channels(CallBuilder& builder, const Plan& plan, int piec
   int warp_tokens = ceil_div(tokens, shape.groups);
   builder.call.steps =
       warp_tokens * ceil_div(pieces, shape.spans) + ceil_div(warp_tokens, 32 / plan.top_k);
-  builder.sign({shape.spans, shape.groups, builder.call.self.fenced});
+  builder.sign({shape.spans, shape.groups, self.window, self.fenced});
   return shape;
 }
 
@@ -71,7 +81,7 @@ struct Unit {
 template <class Extra>
 class Conveyor {
  public:
-  // `extras` may be null, for ones. In a kernel for common rows, `is_common` rules out fences too.
+  // `extras` may be null, for ones. `is_common` promises has_common_links().
   __device__ Conveyor(const Exchange& exchange, const Plan& plan, const StreamShape& shape,
                       const void* extras, Range block_tokens, int share, bool is_common)
       : exchange_(exchange),
@@ -79,15 +89,22 @@ class Conveyor {
         shape_(shape),
         extras_(static_cast<const Extra*>(extras)),
         batch_(plan.top_k),
-        tokens_(warp_tokens(shape, block_tokens)),
-        pieces_(Range{0, shape.pieces}.part(span_of(shape), shape.spans)),
+        windows_(is_common ? 1 : shape.windows),
+        index_(is_common ? warp_id() : small_quotient(warp_id(), windows_)),
+        tokens_(own_tokens(block_tokens)),
+        pieces_(Range{0, shape.pieces}.part(span(), shape.spans)),
         // One channel is always active: its manifest checks the signature and keeps ranks in step.
-        active_(tokens_.size() > 0 || (share == 0 && warp_id() == 0)),
-        channel(exchange, share * kWarps + warp_id(), shape.buffers, active_,
+        active_(tokens_.size() > 0 || (share == 0 && index_ == 0)),
+        channel(exchange, share * exchange.call().self.block_channels + index_,
+                is_common ? Window{0, exchange.size()} : own_window(), shape.buffers, active_,
                 !is_common && exchange.call().self.fenced) {}
 
-  // Whether this warp is the one, of those that share its tokens, that speaks for them.
-  __device__ bool has_first_span() const { return span_of(shape_) == 0; }
+  // Of this warp's channel in the block, and of its window in the channel.
+  __device__ int index() const { return index_; }
+  __device__ int window() const { return warp_id() - index_ * windows_; }
+  __device__ int windows() const { return windows_; }
+  // Whether this channel is the one, of those that share its tokens, that speaks for them.
+  __device__ bool has_first_span() const { return span() == 0; }
   // Of each rank, in the current batch.
   __device__ int choices() const { return batch_tokens() * plan_.top_k; }
 
@@ -114,9 +131,9 @@ class Conveyor {
            source * 32;
   }
   __device__ Extra* extras(int source) const {
-    return reinterpret_cast<Extra*>(rows(exchange_.size())) + source * 32;
+    return reinterpret_cast<Extra*>(rows(channel.peers())) + source * 32;
   }
-  __device__ Extra* spares(int source) const { return extras(exchange_.size() + source); }
+  __device__ Extra* spares(int source) const { return extras(channel.peers() + source); }
 
   __device__ Arrival<Extra> arrival(int source, const Unit& unit) const {
     unsigned siblings = __shfl_sync(kAllLanes, arriving(unit.lanes), source);
@@ -176,13 +193,16 @@ class Conveyor {
   static constexpr int kManifestsInFlight = kWideExtra ? 2 : 8;
   using ExtraBits = std::conditional_t<kWideExtra, uint64_t, uint32_t>;
 
-  __device__ static int span_of(const StreamShape& shape) {
-    return warp_id() - small_quotient(warp_id(), shape.spans) * shape.spans;
+  __device__ int group() const { return small_quotient(index_, shape_.spans); }
+  __device__ int span() const { return index_ - group() * shape_.spans; }
+
+  __device__ Range own_tokens(Range block_tokens) const {
+    return group() < shape_.groups ? block_tokens.part(group(), shape_.groups) : Range{0, 0};
   }
 
-  __device__ static Range warp_tokens(const StreamShape& shape, Range block_tokens) {
-    int group = small_quotient(warp_id(), shape.spans);
-    return group < shape.groups ? block_tokens.part(group, shape.groups) : Range{0, 0};
+  __device__ Window own_window() const {
+    int width = exchange_.call().self.window, first = window() * width;
+    return {first, min(width, exchange_.size() - first)};
   }
 
   __device__ int batch_tokens() const { return min(batch_.tokens, tokens_.end - first_token_); }
@@ -209,30 +229,38 @@ class Conveyor {
     }
     uint64_t flag = channel.flag(batch);
     Manifest* own_peer = &manifest(channel.outbox(), batch);
-    if (lane_id() < exchange_.size())
-      store_note(own_peer->signature, exchange_.call().signature, flag);
-    destination_ = choice.moves(plan_, exchange_.size()) ? choice.rank : -1;
+    if (channel.has_peer()) store_note(own_peer->signature, exchange_.call().signature, flag);
+    destination_ = choice.moves(plan_, exchange_.size()) ? channel.lane_of(choice.rank) : -1;
     uint64_t bits = cuda::std::bit_cast<ExtraBits>(extra_);
 #pragma unroll 2
-    for (int peer = 0; peer < exchange_.size(); ++peer) {
+    for (int peer = 0; peer < channel.peers(); ++peer) {
       Manifest* to = shuffle_pointer(own_peer, peer);
       uint32_t row = peer == destination_ ? choice.row : -1;
       if (holds_choice) store_note(to->choices[lane_id()], bits << 32 | row, flag);
       if (holds_choice && kWideExtra) store_note(to->upper_halves[lane_id()], bits >> 32, flag);
+      if constexpr (kOverNetwork) {
+        int bytes = kWideExtra ? offsetof(Manifest, head) : offsetof(Manifest, upper_halves);
+        exchange_.ship<Fifo>(channel.rank_of(peer), to, bytes, to->head, flag);
+      }
     }
   }
 
   __device__ __forceinline__ void read_manifests(int batch) {
     uint64_t flag = channel.flag(batch);
-    Deadline deadline(exchange_.call().self.timeout_ns);
+    Cause if_absent = batch == 0 ? Cause::kMissing : Cause::kStalled;
+    if (kOverNetwork && !channel.failed()) {
+      channel.await(__ballot_sync(kAllLanes, channel.has_peer()),
+                    manifest(channel.inbox(), batch).head, flag, if_absent);
+    }
+    Stopwatch watch;
     unsigned misses = 0;
     arriving_ = 0;
     // A channel's FIFOs lie side by side, in order of source.
     auto* first_manifest =
         reinterpret_cast<const char*>(shuffle_pointer(&manifest(channel.inbox(), batch), 0));
 #pragma unroll 1
-    for (int first = 0; first < exchange_.size() && !channel.failed();) {
-      int count = min(kManifestsInFlight, exchange_.size() - first);
+    for (int first = 0; first < channel.peers() && !channel.failed();) {
+      int count = min(kManifestsInFlight, channel.peers() - first);
       Note notes[kManifestsInFlight], upper[kManifestsInFlight];
       Note signature = load_note(manifest(channel.inbox(), batch).signature);
 #pragma unroll
@@ -246,13 +274,18 @@ class Conveyor {
       bool whole = signature.flag >= flag,
            differs = whole && signature.value != exchange_.call().signature;
       unsigned absent = __ballot_sync(kAllLanes, !whole);
+      int late = first;
 #pragma unroll
-      for (int i = 0; i < kManifestsInFlight; ++i)
-        whole &= notes[i].flag >= flag && upper[i].flag >= flag;
+      for (int i = 0; i < kManifestsInFlight; ++i) {
+        if (notes[i].flag < flag || upper[i].flag < flag) whole = false, late = first + i;
+      }
       if (__any_sync(kAllLanes, !whole || differs)) {
-        if (differs && lane_id() < exchange_.size()) exchange_.fail(Cause::kMismatch, lane_id());
-        channel.note_miss(misses, deadline, absent ? first_lane(absent) : first,
-                          absent && batch == 0 ? Cause::kMissing : Cause::kStalled);
+        if (differs && channel.has_peer())
+          exchange_.fail(Cause::kMismatch, channel.rank_of(lane_id()));
+        channel.note_miss(
+            misses, watch,
+            channel.rank_of(absent ? first_lane(absent) : __reduce_max_sync(kAllLanes, late)),
+            absent ? if_absent : Cause::kStalled);
         continue;
       }
 #pragma unroll
@@ -274,6 +307,8 @@ class Conveyor {
   const StreamShape& shape_;
   const Extra* extras_;
   TokenBatch batch_;
+  int windows_;
+  int index_;
   Range tokens_;
   Range pieces_;
   bool active_;

@@ -1,5 +1,6 @@
 // Dispatch and redispatch through FIFOs.
 #include "kernels/router.cuh"
+#include "kernels/splits.cuh"
 #include "kernels/stream/parcel.cuh"
 
 namespace moe::stream {
@@ -15,8 +16,9 @@ __device__ __forceinline__ bool move_payload(Conveyor<int>& conveyor, Parcel<kCo
 
 // Fills in route.expert_ids for a batch. A lane takes a choice of some source at a time.
 __device__ __forceinline__ void write_local_ids(const Conveyor<int>& conveyor, const Router& router,
-                                                const Dispatch& dispatch, int ranks) {
+                                                const Dispatch& dispatch) {
   if (!conveyor.has_first_span()) return;
+  int ranks = conveyor.channel.peers();
   unsigned top_k = dispatch.plan.top_k, choices = conveyor.choices();
 #pragma unroll 1
   for (unsigned first = 0; first < ranks * choices; first += 32) {
@@ -34,18 +36,20 @@ __device__ __forceinline__ void write_local_ids(const Conveyor<int>& conveyor, c
 
 // Turns a batch's numbered choices into rows, and counts the tokens that keep any.
 __device__ __forceinline__ void place_arrivals(Conveyor<int>& conveyor, const Router& router,
-                                               const Dispatch& dispatch, int ranks) {
+                                               const Dispatch& dispatch) {
+  const Channel& channel = conveyor.channel;
 #pragma unroll 2
-  for (int source = 0; source < ranks; ++source) {
+  for (int source = 0; source < channel.peers(); ++source) {
     int number = conveyor.rows(source)[lane_id()], id = conveyor.extras(source)[lane_id()];
-    conveyor.set_row(source, number < 0 ? -1 : router.arrival_row(source, id, number));
+    conveyor.set_row(source,
+                     number < 0 ? -1 : router.arrival_row(channel.rank_of(source), id, number));
   }
   if (!conveyor.has_first_span()) return;
   int top_k = dispatch.plan.top_k, tokens = 0;
   for (int token = 0; token * top_k < conveyor.choices(); ++token) {
     tokens += conveyor.arriving(TokenBatch::lanes_of(token, top_k)) != 0;
   }
-  if (tokens != 0) atomicAdd(&dispatch.route.recv_counts[lane_id()], tokens);
+  if (tokens != 0) atomicAdd(&dispatch.route.recv_counts[channel.rank_of(lane_id())], tokens);
 }
 
 // The first rows leave together with the counts. A row's position needs everyone's counts, so the
@@ -62,6 +66,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   exchange.run(
       [&](int phase, int share) {
         Router router(exchange, dispatch, routing, share);
+        if (!kPerRank && phase == 0 && !expand_splits(exchange, dispatch, router.tokens())) return;
         if (phase < call.greeting_phase) return router.publish_share_counts();
         router.count_earlier_choices();
         router.greet();
@@ -81,8 +86,8 @@ __global__ void __launch_bounds__(kThreads, 1)
           return true;
         };
         bool moved = move_payload(conveyor, parcel, use_counts, [&] {
-          kPerRank ? write_local_ids(conveyor, router, dispatch, exchange.size())
-                   : place_arrivals(conveyor, router, dispatch, exchange.size());
+          kPerRank ? write_local_ids(conveyor, router, dispatch)
+                   : place_arrivals(conveyor, router, dispatch);
         });
         if (exchange.agree(moved) && !kPerRank) {
           router.settle();
@@ -114,8 +119,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 [[maybe_unused]] const bool kRegistered = register_kernels(
-    dispatch_rows<false, false>, dispatch_rows<false, true>, dispatch_rows<true, false>,
-    dispatch_rows<true, true>, redispatch_rows<false>, redispatch_rows<true>);
+    dispatch_rows<false, false>, dispatch_rows<false, kHasCommon>, dispatch_rows<true, false>,
+    dispatch_rows<true, kHasCommon>, redispatch_rows<false>, redispatch_rows<kHasCommon>);
 
 CallBuilder start_push(const Caller& caller, CallKind kind, const Plan& plan,
                        const Payload& payload) {
@@ -138,10 +143,10 @@ void launch(const Caller& caller, const Dispatch& dispatch) {
   StreamShape shape =
       add_channels(builder, dispatch.plan, parcel.pieces, sizeof(int), /*whole_rows=*/false);
   bool per_rank = dispatch.plan.layout.kind == LayoutKind::kPerRank;
-  auto common = per_rank ? dispatch_rows<true, true> : dispatch_rows<false, true>;
+  auto common = per_rank ? dispatch_rows<true, kHasCommon> : dispatch_rows<false, kHasCommon>;
   auto general = per_rank ? dispatch_rows<true, false> : dispatch_rows<false, false>;
-  builder.launch(dispatch.payload.is_common() && !caller.self.fenced ? common : general, dispatch,
-                 routing, parcel, shape);
+  builder.launch(dispatch.payload.is_common() && has_common_links(caller.self) ? common : general,
+                 dispatch, routing, parcel, shape);
 }
 
 void launch(const Caller& caller, const Redispatch& redispatch) {
@@ -150,8 +155,8 @@ void launch(const Caller& caller, const Redispatch& redispatch) {
   ParcelShape parcel = ParcelShape::of(redispatch.payload, kMaxMessageBytes);
   StreamShape shape =
       add_channels(builder, redispatch.plan, parcel.pieces, sizeof(int), /*whole_rows=*/false);
-  bool common = redispatch.payload.is_common() && !caller.self.fenced;
-  builder.launch(common ? redispatch_rows<true> : redispatch_rows<false>, redispatch, parcel,
+  bool common = redispatch.payload.is_common() && has_common_links(caller.self);
+  builder.launch(common ? redispatch_rows<kHasCommon> : redispatch_rows<false>, redispatch, parcel,
                  shape);
 }
 

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                                /*is_common=*/false);
         Parcel<false> parcel(x, x_shape);
         auto clear_dots = [&] {
-          for (int source = 0; source < exchange.size(); ++source)
+          for (int source = 0; source < conveyor.channel.peers(); ++source)
             conveyor.spares(source)[lane_id()] = 0;
         };
         auto multiply = [&](const Unit& unit) {

@@ -1,0 +1,38 @@
+// The kernel benchmarks. Each prints one JSON line per size. `copy_rate` is in bytes a microsecond.
+#pragma once
+
+#include "options.h"
+#include "rig.h"
+
+namespace moe::bench {
+
+void time_round_trips(const Rig& rig, const Options& options, double copy_rate);
+void time_splits(const Rig& rig, const Options& options, double copy_rate);
+
+// A dispatch with room for its route, but no ids and no payload.
+inline Dispatch make_dispatch(Arrays& arrays, const Layout& layout, int ranks, int tokens,
+                              int top_k, int experts) {
+  bool per_rank = layout.kind == LayoutKind::kPerRank;
+  size_t choices = tokens * top_k, local_experts = (experts + ranks - 1) / ranks;
+  auto integers = [&](size_t count) { return arrays.make<int32_t>(count); };
+  Dispatch dispatch{};
+  dispatch.experts = experts;
+  dispatch.route = {integers(local_experts),
+                    integers(local_experts),
+                    integers(experts),
+                    integers(ranks),
+                    integers(ranks),
+                    arrays.make<bool>(choices),
+                    integers(1),
+                    integers(1),
+                    integers(per_rank ? ranks * choices : 0)};
+  dispatch.plan = {layout,
+                   tokens,
+                   top_k,
+                   integers(choices),
+                   integers(choices),
+                   per_rank ? dispatch.route.recv_counts : dispatch.route.expert_counts};
+  return dispatch;
+}
+
+}  // namespace moe::bench

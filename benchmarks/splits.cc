@@ -1,0 +1,133 @@
+// Times all_to_all_v_2d of bf16 rows, from the splits to the last row, and checks each result.
+#include <cstdio>
+#include <numeric>
+
+#include "benchmarks.h"
+
+namespace moe::bench {
+namespace {
+
+struct Problem {
+  int ranks, hidden, experts, tokens;
+
+  int local_experts() const { return experts / ranks; }
+  int64_t row_bytes() const { return hidden * sizeof(uint16_t); }
+};
+
+uint16_t value_at(int source, int token, int column) {
+  return (uint32_t(source << 24 ^ token) * 0x9e3779b1 >> 16) + column;
+}
+
+// By source. Each sends `ratio` rows to half of the ranks for each that it sends to the others. If
+// `takes_turns` that half starts at the source, so that all ranks receive alike.
+using Splits = std::vector<std::vector<int32_t>>;
+Splits make_splits(const Problem& problem, int ratio, bool takes_turns) {
+  std::vector<int64_t> ends(problem.experts, 1);
+  std::fill_n(ends.begin(), problem.ranks / 2 * problem.local_experts(), ratio);
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<int32_t> own;
+  for (int64_t end : ends) own.push_back(end * problem.tokens / ends.back());
+  std::adjacent_difference(own.begin(), own.end(), own.begin());
+  Splits splits;
+  for (int source = 0; source < problem.ranks; ++source) {
+    splits.push_back(own);
+    if (takes_turns) std::rotate(own.begin(), own.end() - problem.local_experts(), own.end());
+  }
+  return splits;
+}
+
+void verify(const Problem& problem, const Splits& splits, int rank, const Dispatch& call) {
+  auto rows = download(reinterpret_cast<uint16_t*>(call.payload.fields[0].rows),
+                       size_t(call.plan.layout.rows) * problem.hidden);
+  auto received = download(call.received_splits, problem.experts);
+  auto value = rows.begin();
+  bool is_right = true;
+  for (int local = 0; local < problem.local_experts(); ++local) {
+    for (int source = 0; source < problem.ranks; ++source) {
+      auto split = splits[source].begin() + rank * problem.local_experts() + local;
+      int first = std::accumulate(splits[source].begin(), split, 0);
+      is_right &= received[local * problem.ranks + source] == *split;
+      for (int token = first; token < first + *split; ++token) {
+        for (int column = 0; column < problem.hidden; ++column)
+          is_right &= *value++ == value_at(source, token, column);
+      }
+    }
+  }
+  is_right &= std::all_of(value, rows.end(), [](uint16_t unused) { return unused == 0; });
+  if (!is_right) throw std::runtime_error("rank " + std::to_string(rank) + " got wrong rows");
+}
+
+// Returns the time, and the rows that were read or written, unused ones included.
+std::pair<double, double> measure(const Rig& rig, const Problem& problem,
+                                  const std::vector<char*>& xs, const Splits& splits,
+                                  const Options& options) {
+  std::vector<int> received(problem.ranks);
+  for (const auto& own : splits) {
+    for (int expert = 0; expert < problem.experts; ++expert)
+      received[expert / problem.local_experts()] += own[expert];
+  }
+  int capacity = *std::max_element(received.begin(), received.end());
+  Layout layout{LayoutKind::kRagged, capacity, problem.local_experts(), 1, false, true};
+  Arrays arrays;
+  std::vector<Dispatch> calls;
+  for (char* x : xs) {
+    Dispatch& call = calls.emplace_back(
+        make_dispatch(arrays, layout, problem.ranks, problem.tokens, 1, problem.experts));
+    call.ids = arrays.make<int32_t>(problem.tokens);
+    call.splits = arrays.upload(splits[calls.size() - 1]);
+    call.received_splits = arrays.make<int32_t>(problem.experts);
+    call.payload = {1,
+                    {{x,
+                      arrays.make<char>(capacity * problem.row_bytes()),
+                      problem.row_bytes(),
+                      0xff,
+                      {},
+                      nullptr}}};
+  }
+  double us = rig.time_us(options.steps(/*is_small=*/false), [&](Caller caller) {
+    caller.transport = options.transport_for(calls[caller.self.rank]);
+    launch(caller, calls[caller.self.rank]);
+  });
+  rig.for_each_rank([&](int rank) { verify(problem, splits, rank, calls[rank]); });
+  return {us, double(problem.ranks) * (problem.tokens + capacity)};
+}
+
+}  // namespace
+
+void time_splits(const Rig& rig, const Options& options, double copy_rate) {
+  const std::vector<int>& numbers = options.numbers;
+  Problem problem{numbers[0], numbers[1], numbers[2], 0};
+  if (problem.experts % problem.ranks != 0) throw std::runtime_error("RANKS must divide EXPERTS");
+  for (size_t i = 3; i < numbers.size(); ++i) {
+    problem.tokens = (int64_t{numbers[i]} << 20) / problem.row_bytes();
+    std::vector<std::vector<uint16_t>> values(problem.ranks);
+    rig.for_each_rank([&](int rank) {
+      values[rank].resize(size_t(problem.tokens) * problem.hidden);
+      auto value = values[rank].begin();
+      for (int token = 0; token < problem.tokens; ++token) {
+        for (int column = 0; column < problem.hidden; ++column)
+          *value++ = value_at(rank, token, column);
+      }
+    });
+    Arrays arrays;
+    std::vector<char*> xs;
+    for (const auto& x : values) xs.push_back(reinterpret_cast<char*>(arrays.upload(x)));
+    std::printf(
+        "{\"ranks\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, \"mib\": %d, "
+        "\"transport\": \"%s\", ",
+        problem.ranks, rig.sms(), problem.hidden, problem.experts, numbers[i],
+        kTransportNames[options.transport].c_str());
+    auto report = [&](const char* name, int ratio, bool takes_turns, const char* end) {
+      auto [us, rows] =
+          measure(rig, problem, xs, make_splits(problem, ratio, takes_turns), options);
+      std::printf("\"%s_us\": %.1f, \"%s_floor_us\": %.1f%s", name, us, name,
+                  rows * problem.row_bytes() / copy_rate, end);
+    };
+    report("even", 1, false, ", ");
+    report("skewed", 7, true, ", ");
+    report("lopsided", 7, false, "}\n");
+    std::fflush(stdout);
+  }
+}
+
+}  // namespace moe::bench

@@ -1,0 +1,74 @@
+// The Python face that both modules have. jax_moe_comm/_runtime drives it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "handlers.h"
+#include "registry.h"
+
+namespace moe {
+
+namespace nb = nanobind;
+
+// Calls that reach the driver can block, and the threads of other ranks must keep running.
+using ReleasesGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Each call's handlers, by stage.
+inline nb::dict handlers() {
+  nb::dict handlers;
+  auto add = [&](const char* name, XLA_FFI_Handler* handler) {
+    nb::dict stages;
+    stages["initialize"] = nb::capsule(reinterpret_cast<void*>(moe_refuse_if_failed));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(handler));
+    handlers[name] = stages;
+  };
+  add("dispatch", moe_dispatch);
+  add("redispatch", moe_redispatch);
+  add("scale", moe_scale);
+  add("combine", moe_combine);
+  return handlers;
+}
+
+// Returns the class of endpoints, for the module to add its way of connecting them.
+inline nb::class_<Endpoint> bind_endpoints(nb::module_& module, bool networked) {
+  using namespace nb::literals;
+  nb::set_leak_warnings(false);  // Endpoints live as long as the process.
+  module.def("handlers", handlers);
+  module.def(
+      "obtain_endpoint",
+      [networked](int64_t group, int device, int rank, int size, uint32_t position, int max_blocks,
+                  double timeout, uintptr_t pool_address, size_t pool_bytes, bool streams,
+                  bool fenced) -> Endpoint& {
+        return obtain_endpoint(group, {device,
+                                       rank,
+                                       size,
+                                       position,
+                                       max_blocks,
+                                       timeout,
+                                       {pool_address, pool_bytes},
+                                       streams,
+                                       fenced,
+                                       networked});
+      },
+      "group"_a, "device"_a, "rank"_a, "size"_a, "position"_a, "max_blocks"_a, "timeout"_a,
+      "pool_address"_a, "pool_bytes"_a, "streams"_a, "fenced"_a, nb::rv_policy::reference,
+      ReleasesGil());
+  return nb::class_<Endpoint>(module, "Endpoint")
+      .def("reset", &Endpoint::reset, ReleasesGil())
+      .def("disable", &Endpoint::disable, ReleasesGil())
+      .def("close", &Endpoint::close, ReleasesGil())
+      .def("complaint", &Endpoint::complaint)
+      .def("workspace_bytes",
+           [](const Endpoint& endpoint) { return endpoint.view().workspace_bytes(); })
+      .def("is_fenced", [](const Endpoint& endpoint) { return endpoint.view().fenced; })
+      .def(
+          "strain",
+          [](Endpoint& endpoint, uint32_t moments, uint32_t random_ns, uint64_t fixed_ns,
+             int window) { endpoint.strain({moments, random_ns, fixed_ns}, window); },
+          "moments"_a = 0, "random_ns"_a = 0, "fixed_ns"_a = 0, "window"_a = kWindowRanks);
+}
+
+}  // namespace moe

@@ -1,0 +1,94 @@
+"""Patterns of whole arrays: as XLA's own collectives, or as plans for the CUDA kernels."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_moe_comm._checks import MAX_TOP_K
+from jax_moe_comm._plan import Kind, Path, Pattern, Plan, RowLayout, Team, sum_dtype
+from jax_moe_comm._transports import cuda
+from jax_moe_comm._transports.bits import from_bits, to_bits
+
+Array = jax.Array
+
+# Arrays are cut into tiles of up to this size, which the kernels deal out to their warps as rows.
+_TILE_BYTES = 4096
+
+
+def run(team: Team, pattern: Pattern, x: Array) -> Array:
+    if x.size == 0:
+        return x
+    bits = jax.dtypes.itemsize_bits(x.dtype)
+    width = _tile_width(x.shape[1], bits)
+    if team.transports == ("xla",):
+        width = max(8 // bits, 1)
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % width)))
+    if team.transports == ("xla",):
+        moved = _with_collectives(team, pattern, padded)
+    else:
+        moved = _along_a_plan(team, pattern, padded.reshape(-1, width))
+    return moved.reshape(padded.shape)[:, : x.shape[1]]
+
+
+def _tile_width(values: int, bits: int) -> int:
+    """One that divides `values`, unless that would make tiles tiny or cut a 32-bit word."""
+    most = _TILE_BYTES * 8 // bits
+    if values <= most:
+        return values + -values % max(32 // bits, 1)
+    divisor = math.gcd(values, most)
+    return divisor if divisor >= most // 8 else most
+
+
+def _with_collectives(team: Team, pattern: Pattern, x: Array) -> Array:
+    is_root = lax.axis_index(team.axes) == pattern.root
+    if pattern.name == "reduce":
+        return jnp.where(is_root, lax.psum(x.astype(sum_dtype(x.dtype)), team.axes), 0).astype(
+            x.dtype
+        )
+    bits = to_bits(x)
+    if pattern.name == "all_to_all":
+        bits = lax.all_to_all(bits, team.axes, 0, 0, tiled=True)
+    elif pattern.name == "broadcast":
+        # NCCL adds no 16-bit integers.
+        words = bits.astype(jnp.uint32) if bits.dtype == jnp.uint16 else bits
+        bits = lax.psum(jnp.where(is_root, words, 0), team.axes).astype(bits.dtype)
+    else:
+        # ppermute numbers ranks in the order of the mesh's axes, whatever order it is given.
+        mesh = jax.sharding.get_abstract_mesh()
+        axes = sorted(team.axes, key=mesh.axis_names.index)
+        numbers = np.arange(team.size).reshape([mesh.shape[axis] for axis in axes])
+        number = numbers.transpose([axes.index(axis) for axis in team.axes]).ravel().tolist()
+        bits = lax.ppermute(bits, tuple(axes), [(number[a], number[b]) for a, b in pattern.pairs])
+    return from_bits(bits, x.dtype)
+
+
+def _along_a_plan(team: Team, pattern: Pattern, tiles: Array) -> Array:
+    rank, count = lax.axis_index(team.axes), len(tiles)
+    path = Path(team, RowLayout(Kind.PER_RANK, (count,), 1, True), pattern.collective)
+    index = jnp.arange(count, dtype=jnp.int32)[:, None]
+
+    def plan(ranks: Array, rows: Array, filled: Array | int = count) -> Plan:
+        ranks, rows = jnp.broadcast_arrays(ranks, rows)
+        return Plan(ranks, rows, jnp.full(1, filled, jnp.int32))
+
+    if pattern.name == "broadcast":  # Every rank pulls, so their number has no limit.
+        return cuda.gather(path, plan(jnp.int32(pattern.root), index), tiles, None, None)
+    if pattern.name == "reduce":
+        total = jnp.zeros(tiles.shape, sum_dtype(tiles.dtype))
+        for first in range(0, team.size, MAX_TOP_K):
+            sources = jnp.arange(first, min(first + MAX_TOP_K, team.size), dtype=jnp.int32)
+            sums = plan(jnp.where(rank == pattern.root, sources, -1), index)
+            total += cuda.gather(path, sums, tiles, None, None).astype(total.dtype)
+        return total.astype(tiles.dtype)
+    if pattern.name == "all_to_all":
+        share = count // team.size
+        moves = plan(index // share, rank * share + index % share)
+    else:
+        destinations, filled = np.full(team.size, -1, np.int32), np.zeros(team.size, np.int32)
+        for source, destination in pattern.pairs:
+            destinations[source], filled[destination] = destination, count
+        moves = plan(jnp.asarray(destinations)[rank], index, jnp.asarray(filled)[rank])
+    return cuda.copy(path, moves, [tiles], [None])[0]

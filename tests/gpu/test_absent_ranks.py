@@ -1,0 +1,156 @@
+"""A rank that is late, stuck or dead fails the others in time, and they say which it was."""
+
+import os
+import signal
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from cases import assert_same, by_rank
+from trouble import IDS, RANKS, ROUTING, X, assert_poisoned, lined_up, own, refusal, round_trip
+
+TIMEOUT = 2.0
+CULPRIT = 1
+
+
+def test_a_rank_that_is_just_in_time(rig):
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, timeout=2 * TIMEOUT)
+        arguments = world.put(mesh, (X, IDS))
+        program = lined_up(ep, round_trip(ep, mesh), *arguments)
+        world.call(ep, program, *arguments)
+        time.sleep(1.8 * TIMEOUT * (world.process == CULPRIT))
+        return program(*arguments)[0], world.complaint(ep)
+
+    rows, complaint = rig.run(job, RANKS)
+    assert complaint == "no error"
+    assert_same(rows, ROUTING.scatter(X))
+
+
+def plant_canaries(device, freed):
+    """Arrays that take over the memory at `freed`, a list of addresses and sizes."""
+    canaries = [
+        jax.device_put(np.full(size, 0x5A, np.uint8), device)
+        for _, size in freed
+        for _ in range(40)
+    ]
+    spans = [(canary.unsafe_buffer_pointer(), canary.size) for canary in canaries]
+    assert all(any(a < start + size and start < a + b for a, b in spans) for start, size in freed)
+    return canaries
+
+
+def test_a_late_rank_writes_nothing_and_reset_mends_the_group(rig):
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, timeout=TIMEOUT)
+        arguments = world.put(mesh, (X, IDS))
+        program = lined_up(ep, round_trip(ep, mesh), *arguments)
+        world.warm_up(ep, program, *arguments)
+        for _ in range(5):  # From here on, XLA replays a graph.
+            jax.block_until_ready(program(*arguments))
+        if world.process == CULPRIT:
+            time.sleep(TIMEOUT + 1.5)
+        start = time.monotonic()
+        results = jax.block_until_ready(program(*arguments))
+        seconds = time.monotonic() - start
+        failed = jax.tree.map(np.copy, own(results))
+        rows = results[0].addressable_data(0)
+        freed = [(rows.unsafe_buffer_pointer(), rows.nbytes)]
+        del rows, results
+        canaries = plant_canaries(world.devices[world.process], freed)
+        refused, complaint = refusal(program, *arguments), world.complaint(ep)
+        ep.reset()  # Also waits for the late rank.
+        are_alive = all((np.asarray(canary) == 0x5A).all() for canary in canaries)
+        return (
+            failed,
+            seconds,
+            refused,
+            complaint,
+            are_alive,
+            own(program(*arguments))[0],
+            world.complaint(ep),
+        )
+
+    for rank, outcome in enumerate(rig.run_each(job, RANKS)):
+        failed, seconds, refused, complaint, are_alive, rows, after = outcome
+        if rank != CULPRIT:
+            assert TIMEOUT - 0.5 < seconds < TIMEOUT + 1
+        assert_poisoned(*failed)
+        assert (
+            complaint == f"dispatch failed on rank {rank}: rank 1 did not make the call within 2 s"
+        )
+        assert complaint in refused
+        assert are_alive
+        assert_same(rows, ROUTING.scatter(X)[rank])
+        assert after == "no error"
+
+
+def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, timeout=TIMEOUT)
+        x, ids = world.put(mesh, (X, IDS))
+        trip = round_trip(ep, mesh)
+        step = lined_up(ep, jax.jit(lambda x, ids: trip(x, ids)[1] / 3), x, ids)
+        world.warm_up(ep, step, x, ids)
+        start, stopped_by = time.monotonic(), "nothing"
+        try:
+            for _ in range(8 if world.process == CULPRIT else 20_000):
+                x = step(x, ids)
+            jax.block_until_ready(x)
+        except Exception as error:
+            stopped_by = str(error)
+        seconds = time.monotonic() - start
+        ep.reset()
+        return stopped_by, seconds
+
+    for rank, (stopped_by, seconds) in enumerate(rig.run_each(job, RANKS)):
+        if rank != CULPRIT:
+            assert f"dispatch failed on rank {rank}: rank 1 did not make the call" in stopped_by
+            assert seconds < 2 * TIMEOUT + 1
+
+
+@pytest.mark.rigs("processes")
+@pytest.mark.parametrize("call", ["dispatch", "combine"])
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_killed_rank(own_rig, when, call):
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, timeout=TIMEOUT)
+        program, arguments = round_trip(ep, mesh), world.put(mesh, (X, IDS))
+        if call == "combine":
+            rows, _, _, route = world.call(ep, lined_up(ep, program, *arguments), *arguments)
+            program, arguments = jax.jit(by_rank(ep.combine, mesh)), (rows, route)
+        program = lined_up(ep, program, *arguments)
+        if world.process == CULPRIT:
+            world.strain(ep, ["after meeting", "in step"], fixed_ns=int(3 * TIMEOUT * 1e9))
+            threading.Timer(
+                TIMEOUT / 2 * (when == "during"), os.kill, [os.getpid(), signal.SIGKILL]
+            ).start()
+            time.sleep(60 * (when == "before"))
+        start = time.monotonic()
+        try:
+            results = own(program(*arguments))
+        except Exception:
+            results = None
+        return results, time.monotonic() - start, world.complaint(ep)
+
+    rig = own_rig(RANKS)
+    # Only there can a peer that stops be about to write to XLA's buffers.
+    traps = (rig.transport, when, call) == ("direct", "during", "dispatch")
+    fault = "did not make the call" if when == "before" else "began the call but did not finish it"
+    for rank, (results, seconds, complaint) in zip(
+        [0, 2], rig.run_each(job, RANKS, CULPRIT), strict=True
+    ):
+        assert complaint == f"{call} failed on rank {rank}: rank 1 {fault} within 2 s"
+        assert seconds < TIMEOUT + 1
+        if traps:
+            assert results is None
+        elif call == "dispatch":
+            assert_poisoned(*results)
+        else:
+            assert np.isnan(results).all()

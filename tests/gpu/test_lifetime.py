@@ -1,0 +1,126 @@
+"""Making, closing and dropping groups hangs nothing and leaves nothing behind."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import re
+import time
+
+import pytest
+
+import jax_moe_comm as moe
+
+from cases import assert_same
+from trouble import IDS, RANKS, ROUTING, X, assert_poisoned, lined_up, own, refusal, round_trip
+
+
+def test_a_closed_group_fails_cleanly_and_an_equal_one_revives_its_programs(rig):
+    def job(world):
+        mesh = world.mesh()
+        arguments = world.put(mesh, (X, IDS))
+        with world.group(mesh, num_sms=6) as ep:
+            program = round_trip(ep, mesh)
+            world.group(mesh, num_sms=6).close()  # An equal group does not take this one with it.
+            for _ in range(5):
+                before = own(world.call(ep, program, *arguments))[0]
+        refused = refusal(program, *arguments)
+        with world.group(mesh, num_sms=6) as ep:
+            return before, refused, own(world.call(ep, program, *arguments))[0]
+
+    for rank, (before, refused, after) in enumerate(rig.run_each(job, RANKS)):
+        assert "the group is closed" in refused
+        assert_same(before, ROUTING.scatter(X)[rank])
+        assert_same(after, before)
+
+
+def test_a_group_that_one_rank_closes_fails_the_others_at_once(rig):
+    def job(world):
+        mesh = world.mesh()
+        with world.group(mesh, num_sms=5) as ep:
+            arguments = world.put(mesh, (X, IDS))
+            program = lined_up(ep, round_trip(ep, mesh), *arguments)
+            world.call(ep, program, *arguments)
+            if world.process == 1:
+                return None
+            start = time.monotonic()
+            return own(program(*arguments)), time.monotonic() - start, world.complaint(ep)
+
+    for rank, outcome in enumerate(rig.run_each(job, RANKS)):
+        if rank != 1:
+            assert_poisoned(*outcome[0])
+            assert outcome[1] < 5
+            assert outcome[2] == f"dispatch failed on rank {rank}: rank 1 has closed the group"
+
+
+@pytest.mark.rigs("processes")
+def test_a_dropped_group_still_runs_and_exits_cleanly(own_rig, tmp_path):
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh)
+        arguments = world.put(mesh, (X, IDS))
+        program = lined_up(ep, round_trip(ep, mesh), *arguments)
+        if world.process == 1:
+            del ep
+            gc.collect()
+        return program(*arguments)[0]
+
+    rig = own_rig(RANKS, TMPDIR=str(tmp_path))
+    assert_same(rig.run(job, RANKS), ROUTING.scatter(X))
+    assert rig.finish() == [0] * RANKS
+    assert not list(tmp_path.glob("jax_moe_comm*"))
+
+
+def driver():
+    """The CUDA driver, with the first GPU's context current."""
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert cuda.cuCtxSetCurrent(context) == 0
+    return cuda
+
+
+def free_bytes():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    return free.value
+
+
+@pytest.mark.alone
+@pytest.mark.rigs("processes")
+def test_a_hundred_groups_leak_nothing(own_rig):
+    def job(world):
+        mesh = world.mesh()
+        anchor = world.group(mesh)
+        usage = []
+        for first, count in [(30, 3), (40, 100)]:
+            for timeout in range(first, first + count):
+                world.group(mesh, timeout=timeout).close()
+            anchor.reset()  # The other process has closed its groups too.
+            usage.append((free_bytes(), len(os.listdir("/proc/self/fd"))))
+            anchor.reset()
+        return usage
+
+    for (free, descriptors), (free_after, descriptors_after) in own_rig(2).run_each(job, 2):
+        assert free - free_after <= 4 << 20  # The driver's pages are 2 MiB, in each process.
+        assert descriptors_after == descriptors
+
+
+@pytest.mark.alone
+@pytest.mark.rigs("processes-stream", "processes-nvshmem")
+def test_a_workspace_that_does_not_fit(own_rig):
+    def job(world):
+        mesh = world.mesh()
+        world.group(mesh)
+        cuda, size, complaint = driver(), 1 << 36, "no error"
+        while size >= 4 << 20:
+            if cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)) != 0:
+                size //= 2
+        with contextlib.ExitStack() as groups:
+            try:
+                for timeout in range(30, 60):  # NVSHMEM's heap has some room left.
+                    groups.enter_context(world.group(mesh, timeout=timeout))
+            except moe.CommError as error:
+                complaint = str(error)
+        return complaint
+
+    assert re.search(r"allocating a workspace of \d{7,} bytes", own_rig(1).run(job, 1))

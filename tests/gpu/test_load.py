@@ -1,0 +1,296 @@
+"""Long runs, large buffers, many ranks and noisy neighbours."""
+
+import concurrent.futures
+import contextlib
+import functools
+import operator
+import re
+import shutil
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jax_moe_comm as moe
+
+import oracle
+from cases import assert_route, assert_same, by_rank, draw, draw_ids, draw_ragged, draw_splits, run
+from rigs import ENVIRONMENTS
+from rigs.world import MOMENTS
+
+EXPERTS = 24
+TRIPS = [
+    # tokens, top-k, width, layout
+    (1, 4, 1024, moe.Ragged(32)),
+    (70, 3, 1536, moe.PerExpert(60)),
+    (9, 8, 100, moe.PerRank()),
+    (300, 2, 264, moe.Ragged(640, align=8)),
+]
+CALLS_PER_STEP = 3 * len(TRIPS) + 3
+
+
+def draw_step(rng, ranks):
+    """The arguments of `mixed_calls`, and its results."""
+    trips, results = [], []
+    for tokens, top_k, width, layout in TRIPS:
+        ids = draw_ids(rng, ranks, tokens, top_k, EXPERTS, "messy")
+        x = draw(rng, (ranks, tokens, width), jnp.bfloat16)
+        weights = None if isinstance(layout, moe.PerRank) else draw(rng, ids.shape)
+        routing = oracle.Routing(ids, EXPERTS, layout)
+        rows = routing.scatter(x)
+        out = routing.gather(rows, weights)
+        trips.append((x, ids, weights))
+        results.append([rows, routing.route()["recv_counts"], out, routing.scatter(out, weights)])
+    x, splits = draw(rng, (ranks, 3 * ranks, 200)), draw_splits(rng, ranks, 3, 3 * ranks)
+    moves, _ = oracle.split_moves(splits, 30)
+    rows = oracle.moved(x, moves, 30)
+    back = oracle.moved(rows, [move[::-1] for move in moves], 3 * ranks)
+    return (trips, x, splits), [results, rows, back, np.roll(x, 1, 0)]
+
+
+def mixed_calls(ep, trips, x, splits):
+    """All routes are live at once."""
+    sent = [
+        ep.dispatch(tokens, ids, num_experts=EXPERTS, layout=layout)
+        for (tokens, ids, _), (*_, layout) in zip(trips, TRIPS, strict=True)
+    ]
+    split_rows, received = ep.all_to_all_v_2d(x, splits, capacity=30)
+    results = []
+    for (rows, route), (*_, weights) in zip(sent, trips, strict=True):
+        out = ep.combine(rows, route, weights)
+        results.append([rows, route.recv_counts, out, ep.redispatch(out, route, weights)])
+    back = ep.all_to_all_v_2d_inverse(split_rows, received, capacity=len(x))
+    return [results, split_rows, back, ep.put(x, [(r, (r + 1) % ep.size) for r in range(ep.size)])]
+
+
+def soak(rig, ranks, calls, transport=None, beside=None):
+    """Takes turns among three sets of inputs, and checks every result on the device."""
+    rng = np.random.default_rng(30)
+    problems = [draw_step(rng, ranks) for _ in range(3)]
+    steps = -(-calls // CALLS_PER_STEP)
+
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, transport=transport or world.transport, timeout=24)
+        world.strain(ep, MOMENTS, random_ns=20_000)
+
+        def step(tally, arguments, expected):
+            same = jax.tree.map(lambda a, b: (a == b).all(), mixed_calls(ep, *arguments), expected)
+            return tally + jnp.stack(jax.tree.leaves(same)).all()
+
+        program = jax.jit(by_rank(step, mesh))
+        tally, on_device = world.put(mesh, (np.zeros(ranks, np.int32), problems))
+        world.warm_up(ep, program, tally, *on_device[0])
+        with beside(world, ep) if beside else contextlib.nullcontext():
+            for index in range(steps):
+                tally = program(tally, *on_device[index % 3])
+                if index % 16 == 0:
+                    tally.block_until_ready()
+            ep.check()
+        return tally
+
+    assert_same(rig.run(job, ranks), np.full(ranks, steps, np.int32))
+
+
+def test_mixed_calls_with_random_delays(rig):
+    """Epochs and steps pass 2**32 on the way, since they start just below it."""
+    soak(rig, 8, 100_000 if rig.kind == "threads" else 120)
+
+
+@pytest.mark.rigs("threads-direct")
+def test_mixed_calls_on_mixed_transports(rig):
+    soak(rig, 8, 100_000, "auto")
+
+
+@pytest.mark.rigs("threads", "nvshmem")
+@pytest.mark.parametrize("ranks", [3, 5, 16])
+def test_other_numbers_of_ranks(rig, own_rig, ranks):
+    soak(
+        own_rig(16, XLA_PYTHON_CLIENT_MEM_FRACTION="0.003") if ranks == 16 else rig,
+        ranks,
+        3000 if rig.kind == "threads" else 30,
+    )
+
+
+@contextlib.contextmanager
+def long_matmuls(world, ep):
+    """They run on the default client's stream, and fill every SM that they can get."""
+    done = threading.Event()
+
+    def multiply():
+        count = 0
+        while not done.is_set():
+            count += jnp.dot(a, a).block_until_ready().ndim // 2
+        return count
+
+    if world.process == 0:
+        a = jnp.ones((8192, 8192), jnp.bfloat16)
+        for _ in range(4):
+            jnp.dot(a, a).block_until_ready()
+    ep.reset()  # No kernel waits while cuBLAS is loaded.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        products = pool.submit(multiply) if world.process == 0 else None
+        try:
+            yield
+        finally:
+            done.set()
+    assert products is None or products.result() > 1
+
+
+@pytest.mark.rigs("threads")
+def test_beside_a_long_matmul(rig):
+    soak(rig, 4, 900, beside=long_matmuls)
+
+
+def flags_with(flag):
+    return f"{ENVIRONMENTS['processes']['XLA_FLAGS']} {flag}"
+
+
+@pytest.mark.rigs("processes")
+def test_beside_nccl_under_the_latency_hiding_scheduler(own_rig):
+    rng = np.random.default_rng(31)
+    arguments, expected = draw_step(rng, 2)
+    gradients = rng.integers(0, 9, (2, 1 << 20)).astype(np.float32)
+
+    def calls(ep, arguments, gradients):
+        return lax.psum(gradients, "ep") + 1, mixed_calls(ep, *arguments)
+
+    rig = own_rig(2, XLA_FLAGS=flags_with("--xla_gpu_enable_latency_hiding_scheduler=true"))
+    sums, results = run(rig, calls, arguments, gradients)
+    assert_same(sums, np.stack([gradients.sum(0) + 1] * 2))
+    jax.tree.map(assert_same, results, expected)
+
+
+@pytest.mark.rigs("processes")
+def test_ragged_all_to_all_is_a_drop_in(own_rig):
+    rng = np.random.default_rng(32)
+    lists = [draw_ragged(rng, 4, slices, 200, 220) for slices in (1, 9)]
+    x, base, ct = (draw(rng, (4, rows, 128), jnp.bfloat16) for rows in (200, 220, 220))
+
+    def calls(ep, x, base, ct, lists):
+        def results(exchange):
+            for own in lists:
+                out, pull_back = jax.vjp(lambda x, own=own: exchange(x, base, *own), x)
+                yield out, pull_back(ct)
+
+        reference = functools.partial(lax.ragged_all_to_all, axis_name="ep")
+        return list(results(ep.ragged_all_to_all)), list(results(reference))
+
+    for own in lists:
+        own[0][own[1] == 0] = 0
+    flag = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
+    rig = own_rig(4, XLA_FLAGS=flags_with(flag))
+    jax.tree.map(assert_same, *run(rig, calls, x, base, ct, lists, check_vma=False))
+
+
+def test_two_groups_at_once(rig):
+    rng = np.random.default_rng(33)
+    ids, x = draw_ids(rng, 4, 30, 2, 6, "messy"), draw(rng, (4, 30, 136))
+
+    def job(world):
+        mesh = world.mesh((2, 2), ("a", "b"))
+        groups = [world.group(mesh, axes) for axes in ("b", "a")]
+
+        def calls(x, ids):
+            sent = [ep.dispatch(x, ids, num_experts=6) for ep in groups]
+            return [(*own, ep.combine(*own)) for ep, own in zip(groups, sent, strict=True)]
+
+        program = jax.jit(by_rank(calls, mesh, ("a", "b")))
+        return world.call(groups, program, *world.put(mesh, (x, ids), P(("a", "b"))))
+
+    for results, teams in zip(rig.run(job, 4), [[[0, 1], [2, 3]], [[0, 2], [1, 3]]], strict=True):
+        for team in teams:
+            rows, route, out = jax.tree.map(operator.itemgetter(team), results)
+            routing = oracle.Routing(ids[team], 6, moe.Ragged())
+            assert_route(route, routing)
+            assert_same(rows, routing.scatter(x[team]))
+            assert_same(out, routing.gather(rows))
+
+
+@pytest.mark.alone
+@pytest.mark.rigs("threads", "nvshmem")
+def test_buffers_over_4_gib(own_rig):
+    tokens, width = 4100, 1 << 18  # Of float32: the last row starts past 2**32 bytes.
+
+    def values(rank):
+        shape = (tokens, width)
+        rows, columns = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
+        return (rank + 2 * rows + columns % 7).astype(jnp.float32)
+
+    def calls(ep, rank):
+        ids = jnp.full((tokens, 1), 1 - rank)
+        rows, route = ep.dispatch(values(rank), ids, num_experts=2, layout=moe.Ragged(tokens))
+        out = ep.combine(rows, route, jnp.full(ids.shape, 2.0))
+        again = ep.redispatch(out, route, jnp.full(ids.shape, 0.5))
+        return (out == 2 * values(rank)).all(), (again == values(1 - rank)).all(), rows[-1], out[-1]
+
+    rig = own_rig(2, XLA_PYTHON_CLIENT_MEM_FRACTION="0.3")
+    out_is_right, again_is_right, last_row, last_out = run(rig, calls, np.arange(2, dtype=np.int32))
+    expected = np.float32(np.arange(2)[:, None] + 2 * (tokens - 1) + np.arange(width) % 7)
+    assert out_is_right.all()
+    assert again_is_right.all()
+    assert_same(last_row, expected[::-1])
+    assert_same(last_out, 2 * expected)
+
+
+@pytest.mark.rigs("processes")
+def test_starting_from_the_persistent_compilation_cache(own_rig, tmp_path):
+    arguments, expected = draw_step(np.random.default_rng(34), 2)
+
+    def job(world):
+        mesh = world.mesh()
+        ep, events = world.group(mesh), []
+        on_device = world.put(mesh, arguments)
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        program = jax.jit(by_rank(lambda *a: mixed_calls(ep, *a), mesh)).lower(*on_device).compile()
+        hits = events.count("/jax/compilation_cache/cache_hits")
+        return world.call(ep, program, *on_device), world.put(mesh, np.full(2, hits))
+
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    (first, misses), (second, hits) = (own_rig(2, **settings).run(job, 2) for _ in range(2))
+    assert (misses[0], *hits) == (0, 1, 1)
+    jax.tree.map(assert_same, [first, second], [expected] * 2)
+
+
+@pytest.mark.rigs("processes")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(own_rig, tmp_path, tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on PATH")
+    rng = np.random.default_rng(35)
+    arguments, expected = draw_step(rng, 2)
+    ids, x = draw_ids(rng, 2, 12, 3, 4, "messy"), draw(rng, (2, 12, 1160), jnp.bfloat16)
+
+    def quantised(ep, x, ids, wire):
+        rows, route = ep.dispatch((x, x[:, :33]), ids, num_experts=4, wire=wire)
+        return (
+            jax.vjp(lambda y, w: ep.combine(y, route, w, wire=wire), rows[0], x[:, :3])[1](x),
+            rows,
+            ep.combine(rows[1], route, wire=wire),
+        )
+
+    def calls(ep, arguments, x, ids):
+        return mixed_calls(ep, *arguments), [quantised(ep, x, ids, w) for w in ("fp8", "nvfp4")]
+
+    wrapper = [
+        "compute-sanitizer",
+        f"--tool={tool}",
+        "--kernel-name=kns=3moe",
+        f"--log-file={tmp_path}/%p.log",
+        "--report-api-errors=no",
+    ]
+    rig = own_rig(2, wrapper, XLA_FLAGS=flags_with("--xla_gpu_enable_command_buffer="))
+    results, _ = run(rig, calls, arguments, x, ids, group_options={"timeout": 120, "num_sms": 2})
+    rig.finish()
+    logs = [log.read_text() for log in tmp_path.glob("*.log")]
+    assert [bool(re.search(r"SUMMARY: 0 (errors|hazards)", log)) for log in logs] == [True] * 2, (
+        logs[0][:6000]
+    )
+    jax.tree.map(assert_same, results, expected)

@@ -1,0 +1,87 @@
+"""Which transports a group takes, from what its ranks say about themselves."""
+
+import pytest
+
+import jax_moe_comm as moe
+from jax_moe_comm._runtime import nvshmem, topology
+
+
+def host(name="a", gpus=2, processes=1, link="nvlink", sees_peers=True, pool=(1, 1)):
+    return [
+        {
+            "host": name,
+            "address_space": f"{name}{gpu * processes // gpus}",
+            "gpu": str(gpu),
+            "sms": 132,
+            "links": {str(peer): link for peer in range(gpus * sees_peers)} | {str(gpu): "self"},
+            "pool": pool,
+        }
+        for gpu in range(gpus)
+    ]
+
+
+BOTH = ("direct", "stream")
+TOPOLOGIES = {
+    # name: teams, and for "auto", "direct" and "nvshmem" the transports or the obstacle
+    "one process": ([host(gpus=8)], BOTH, ("direct",), "one process per GPU"),
+    "a process per GPU": ([host(gpus=8, processes=8)], BOTH, ("direct",), ("nvshmem",)),
+    "two GPUs a process": ([host(gpus=8, processes=4)], BOTH, ("direct",), "a process has 2"),
+    "hidden peers": ([host(processes=2, sees_peers=False)], BOTH, ("direct",), ("nvshmem",)),
+    "PCIe": ([host(link="pcie")], BOTH, ("direct",), "one process per GPU"),
+    "no peer access": (
+        [host(processes=2, link="none")],
+        "peer access",
+        "peer access",
+        ("nvshmem",),
+    ),
+    "no pool": ([host(pool=(0, 0))], ("stream",), "preallocated pool", "one process per GPU"),
+    "72 GPUs": ([host(gpus=72, processes=72)], BOTH, ("direct",), ("nvshmem",)),
+    "a team on each host": ([host("a"), host("b")], BOTH, ("direct",), "one process per GPU"),
+    "a team across hosts": (
+        [host("a", processes=2) + host("b", processes=2)],
+        "several hosts",
+        "several hosts",
+        ("nvshmem",),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TOPOLOGIES)
+def test_transports_follow_the_topology(name):
+    teams, *outcomes = TOPOLOGIES[name]
+    for asked, outcome in zip(["auto", "direct", "nvshmem"], outcomes, strict=True):
+        for order in (1, -1):  # Whichever rank comes first.
+            ordered = [team[::order] for team in teams[::order]]
+            if isinstance(outcome, tuple):
+                assert topology.transports_among(asked, ordered) == outcome
+            else:
+                with pytest.raises(moe.CommError, match=outcome):
+                    topology.transports_among(asked, ordered)
+
+
+def test_lines_stay_whole_only_on_known_links():
+    assert topology.keeps_lines_whole([host(), host(gpus=1) * 8])
+    assert not topology.keeps_lines_whole([host(), host(link="pcie")])
+    assert not topology.keeps_lines_whole([host(sees_peers=False)])
+
+
+def test_only_ranks_that_run_side_by_side_divide_a_gpu():
+    assert topology.sms_per_rank(host(gpus=1) * 8, None) == 16
+    assert topology.sms_per_rank(host(), None) == 132
+    assert topology.sms_per_rank(host("a", 1) + host("b", 1), 24) == 24
+
+
+@pytest.mark.parametrize(
+    ("environment", "added"),
+    [
+        ({}, {}),
+        ({"NCCL_SOCKET_IFNAME": "eth"}, {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "eth"}),
+        ({"NCCL_IB_HCA": "^=mlx5_0,mlx5_1:2"}, {"NVSHMEM_HCA_LIST": "^mlx5_0,mlx5_1:2"}),
+        ({"NCCL_IB_HCA": "mlx5_0", "NVSHMEM_HCA_PE_MAPPING": "mlx5_1:1:8"}, {}),
+        ({"NCCL_IB_GID_INDEX": "3", "NVSHMEM_IB_GID_INDEX": "1"}, {}),
+        ({"NCCL_IB_DISABLE": "1"}, {"NVSHMEM_REMOTE_TRANSPORT": "none"}),
+        ({"NCCL_IB_DISABLE": "0"}, {}),
+    ],
+)
+def test_nvshmem_takes_unset_settings_from_nccl(environment, added):
+    assert nvshmem.settings(environment) == added | {"NVSHMEM_DISABLE_NCCL": "1"}
