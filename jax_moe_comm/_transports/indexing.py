@@ -19,13 +19,8 @@ def count(buckets: Array, size: int) -> Array:
 
 def bucket_of(ends: Array, size: int) -> Array:
     """For each of `size` consecutive entries, how many of the sorted `ends` it is not before."""
-    entries = jnp.arange(size, dtype=jnp.int32)
-    # jnp.searchsorted is a loop of kernels, and in jax 0.11 fails in a partly manual shard_map.
-    passed = jnp.zeros_like(entries)
-    for bit in reversed(range(len(ends).bit_length())):
-        trial = passed + (1 << bit)
-        passed = jnp.where((trial <= len(ends)) & (ends[trial - 1] <= entries), trial, passed)
-    return passed
+    # Not a binary search: ptxas 13.0 miscompiles an unrolled one, and a loop is a kernel a step.
+    return lax.cumsum(count(ends, size))
 
 
 def are_runs_within(splits: Array, size: int) -> Array:

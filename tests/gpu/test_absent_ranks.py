@@ -95,7 +95,11 @@ def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
         ep = world.group(mesh, timeout=TIMEOUT)
         x, ids = world.put(mesh, (X, IDS))
         trip = round_trip(ep, mesh)
-        step = lined_up(ep, jax.jit(lambda x, ids: trip(x, ids)[1] / 3), x, ids)
+
+        def layers(x, ids):  # Enough calls for XLA to put them in a graph.
+            return trip(trip(trip(x, ids)[1], ids)[1], ids)[1] / 27
+
+        step = lined_up(ep, jax.jit(layers), x, ids)
         world.warm_up(ep, step, x, ids)
         start, stopped_by = time.monotonic(), "nothing"
         try:
@@ -147,7 +151,7 @@ def test_a_killed_rank(own_rig, when, call):
         [0, 2], rig.run_each(job, RANKS, CULPRIT), strict=True
     ):
         assert complaint == f"{call} failed on rank {rank}: rank 1 {fault} within 2 s"
-        assert seconds < TIMEOUT + 1
+        assert seconds < TIMEOUT + (30 if traps else 1)  # The driver is slow to end a context.
         if traps:
             assert results is None
         elif call == "dispatch":

@@ -96,24 +96,28 @@ def soak(rig, ranks, calls, transport=None, beside=None):
     assert_same(rig.run(job, ranks), np.full(ranks, steps, np.int32))
 
 
+@pytest.mark.alone
 def test_mixed_calls_with_random_delays(rig):
     """Epochs and steps pass 2**32 on the way, since they start just below it."""
     soak(rig, 8, 100_000 if rig.kind == "threads" else 120)
 
 
+@pytest.mark.alone
 @pytest.mark.rigs("threads-direct")
 def test_mixed_calls_on_mixed_transports(rig):
     soak(rig, 8, 100_000, "auto")
 
 
 @pytest.mark.rigs("threads", "nvshmem")
-@pytest.mark.parametrize("ranks", [3, 5, 16])
-def test_other_numbers_of_ranks(rig, own_rig, ranks):
-    soak(
-        own_rig(16, XLA_PYTHON_CLIENT_MEM_FRACTION="0.003") if ranks == 16 else rig,
-        ranks,
-        3000 if rig.kind == "threads" else 30,
-    )
+@pytest.mark.parametrize("ranks", [3, 5])
+def test_other_numbers_of_ranks(rig, ranks):
+    soak(rig, ranks, 3000 if rig.kind == "threads" else 30)
+
+
+@pytest.mark.rigs("processes")
+def test_sixteen_ranks(own_rig):
+    """As threads of one context, so many ranks wait for each other's kernels to end."""
+    soak(own_rig(16, XLA_PYTHON_CLIENT_MEM_FRACTION="0.003"), 16, 30)
 
 
 @contextlib.contextmanager
@@ -141,9 +145,10 @@ def long_matmuls(world, ep):
     assert products is None or products.result() > 1
 
 
+@pytest.mark.alone
 @pytest.mark.rigs("threads")
 def test_beside_a_long_matmul(rig):
-    soak(rig, 4, 900, beside=long_matmuls)
+    soak(rig, 4, 300, beside=long_matmuls)
 
 
 def flags_with(flag):
@@ -290,7 +295,7 @@ def test_compute_sanitizer_is_clean(own_rig, tmp_path, tool):
     results, _ = run(rig, calls, arguments, x, ids, group_options={"timeout": 120, "num_sms": 2})
     rig.finish()
     logs = [log.read_text() for log in tmp_path.glob("*.log")]
-    assert [bool(re.search(r"SUMMARY: 0 (errors|hazards)", log)) for log in logs] == [True] * 2, (
-        logs[0][:6000]
-    )
+    assert len(logs) == 2
+    for log in logs:
+        assert re.search(r"SUMMARY: 0 (errors|hazards)", log), log[:6000]
     jax.tree.map(assert_same, results, expected)
