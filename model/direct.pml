@@ -1,0 +1,246 @@
+/* The call protocol of ffi/device/exchange.cuh, as `direct` uses it. A rank is one block with one
+ * share. Each NO_... flag removes a guard; see docs/protocol.md. */
+
+#include "common.pml"
+
+#ifdef NO_PARITY
+#define PARITY 0
+#else
+#define PARITY (epoch % 2)
+#endif
+
+/* PUSH writes to peers. PUSH_THEN_READ also reads them, in a second phase. PULL only reads, after
+ * a light greeting. STREAM is a dispatch of `stream`, which shares the mailboxes and has no closing
+ * wait. Only after it can a greeting overtake an unread one. */
+mtype = { PUSH, PUSH_THEN_READ, PULL, STREAM };
+mtype kind;
+#define WRITES (call == PUSH || call == PUSH_THEN_READ)
+#define READS (call == PUSH_THEN_READ || call == PULL)
+
+/* Every word holds the epoch in which it was stored. */
+byte word[2 * RANKS + PAIRS];
+#define GREETED(rank) (rank)
+#define INTENT(rank) (RANKS + rank)
+#define QUIT(rank, reader) (2 * RANKS + PAIR(rank, reader))
+
+/* Stores to `word` wait here, so a rank's later loads can pass them unless it fences. They stay in
+ * order, so each is still a release. */
+chan posted[RANKS] = [4] of { byte, byte };
+#define fence_sequential() empty(posted[me])
+
+/* The rest of the mailboxes, by writer. */
+typedef Mailbox { byte notes[2]; byte counts[2]; byte progress[2] };
+Mailbox from[RANKS];
+
+byte lent[RANKS];    /* The call that a rank's buffers belong to, or 0 while XLA reuses them. */
+byte written[RANKS]; /* How many peers have stored their rows there. */
+byte begun;          /* The latest call that any rank has begun. */
+
+#define HAS_QUIT(peer) (word[QUIT(peer, me)] != 0 && word[QUIT(peer, me)] <= epoch)
+#define HAS_GREETED(peer) (word[GREETED(peer)] >= epoch)
+#define HAS_NOTES(peer) (from[peer].notes[PARITY] >= epoch)
+#define HAS_THESE_NOTES(peer) (from[peer].notes[PARITY] == epoch)
+#define HAS_THESE_COUNTS(peer) (from[peer].counts[PARITY] == epoch)
+#define HAS_FINISHED(peer) (from[peer].progress[phase] >= epoch)
+#define IS_LENT(peer) (lent[peer] == epoch)
+#define IS_FILLED(peer) (written[peer] == RANKS - 1)
+
+#define may_fail() if :: skip :: goto failed :: me == VICTIM -> goto died fi
+
+/* The first to begin a call picks its kind. No rank can be two calls behind. */
+inline begin_call() {
+  if
+  :: begun < epoch ->
+    begun = epoch;
+    if
+    :: kind = STREAM
+    :: kind = PUSH
+    :: kind = PUSH_THEN_READ
+    :: kind = PULL
+    fi
+  :: else
+  fi;
+  call = kind;
+  lent[me] = epoch
+}
+
+inline greet() {
+  atomic {
+    begin_call();
+    may_fail(); /* Over its arguments or its mesh, or as a farewell. */
+    from[me].notes[PARITY] = epoch;
+    if
+    :: call == PULL -> goto greeted
+    :: else -> posted[me]!INTENT(me), epoch
+    fi
+  };
+  atomic {
+#ifndef NO_GREETING_FENCE
+    fence_sequential();
+#endif
+    may_die();
+    from[me].counts[PARITY] = epoch; /* As late as they can land. */
+    posted[me]!GREETED(me), epoch
+  }
+}
+
+inline check_quit() {
+  if
+  :: EITHER(HAS_QUIT) -> goto failed
+  :: else
+  fi
+}
+
+/* Once all have begun a call, older epochs are as good as none. Clearing them merges states. */
+#define forget(flag) flag = (flag < epoch -> 0 : flag)
+inline forget_earlier_calls() {
+  forget(word[GREETED(me)]); forget(word[INTENT(me)]);
+  forget(from[me].counts[0]); forget(from[me].counts[1]);
+  forget(from[me].progress[0]); forget(from[me].progress[1])
+}
+
+inline meet() {
+  atomic {
+#ifdef NO_GREETED
+    await(BOTH(HAS_NOTES));
+#else
+    await((call == PULL -> BOTH(HAS_NOTES) : BOTH(HAS_GREETED)));
+#endif
+#ifndef NO_QUIT_CHECK
+    if
+    :: call != PULL -> check_quit()
+    :: else
+    fi;
+#endif
+    require(BOTH(HAS_THESE_NOTES) && (call == PULL || BOTH(HAS_THESE_COUNTS)), stale_read);
+    forget_earlier_calls();
+    if
+    :: call == STREAM -> goto succeeded
+    :: else
+    fi
+  }
+}
+
+/* Reading reused memory is allowed, as long as the result is discarded. */
+inline run_share() {
+  atomic {
+    may_die();
+    if
+    :: WRITES && phase == 0 ->
+      require(BOTH(IS_LENT), write_after_withdrawal);
+      written[LEFT]++;
+      written[RIGHT]++
+    :: else -> is_spoilt = !(BOTH(IS_LENT) && (call == PULL || BOTH(IS_FILLED)))
+    fi
+  };
+  atomic { may_die(); from[me].progress[phase] = epoch }
+}
+
+inline await_next_phase() {
+  atomic {
+    call == PUSH_THEN_READ && phase == 0;
+#ifndef NO_PHASE_WAIT
+    await(BOTH(HAS_FINISHED));
+#endif
+    phase = 1
+  }
+}
+
+/* The last check needs only this rank's own reads to be over. */
+inline close() {
+  atomic {
+    call != PUSH_THEN_READ || phase == 1;
+#ifndef NO_LAST_CHECK
+    if
+    :: READS -> check_quit()
+    :: else
+    fi;
+#endif
+#ifndef NO_CLOSING_WAIT
+    await(BOTH(HAS_FINISHED));
+#endif
+    require(!is_spoilt && (!WRITES || IS_FILLED(me)), stale_read)
+  }
+}
+
+#ifdef NO_WRITER_WAIT
+#define IS_HARMLESS(peer) true
+#else
+#define IS_HARMLESS(peer) \
+  (word[INTENT(peer)] < epoch || from[peer].progress[0] >= epoch || word[QUIT(peer, me)] != 0)
+#endif
+
+inline await_writer(peer) {
+  atomic {
+    if
+    :: !WRITES || IS_HARMLESS(peer)
+#ifdef NO_TRAP
+    :: skip /* The grace period can end while the peer is only slow. */
+#else
+    :: WRITES && !IS_HARMLESS(peer) && (dead[peer] || me == VICTIM) -> goto died /* The trap. */
+#endif
+    fi
+  }
+}
+
+inline withdraw() {
+  atomic {
+    call = (WRITES -> PUSH : PULL); phase = 0; is_spoilt = false; /* This merges states, too. */
+    posted[me]!QUIT(me, LEFT), epoch;
+    posted[me]!QUIT(me, RIGHT), epoch
+  };
+#ifndef NO_QUIT_FENCE
+  fence_sequential();
+#endif
+  await_writer(LEFT);
+  await_writer(RIGHT)
+}
+
+inline leave_call() { call = 0; phase = 0; is_spoilt = false }
+inline reuse_buffers() { lent[me] = 0; written[me] = 0 }
+
+active [RANKS] proctype rank() {
+  byte epoch = 1;
+  mtype call;
+  bit phase, is_spoilt;
+  /* A jump into an atomic block joins it to the last, unless a `skip` lies between. That hides
+   * nothing at the other labels: the earliest reuse is the worst, and `quit` lands at any time. */
+next_call:
+  skip;
+  greet();
+greeted:
+  skip;
+  meet();
+  do
+  :: run_share();
+    if
+    :: await_next_phase()
+    :: close(); break
+    fi
+  od;
+succeeded:
+  atomic {
+    reuse_buffers(); leave_call(); epoch++;
+    if
+    :: epoch <= CALLS -> goto next_call
+    :: else -> goto done
+    fi
+  };
+failed:
+  withdraw();
+  atomic { reuse_buffers(); leave_call(); epoch = 0; goto done }; /* Later calls touch no peer. */
+died:
+  atomic { dead[me] = true; leave_call(); epoch = 0 }; /* Its buffers are never reused. */
+done:
+  skip
+}
+
+active proctype links() {
+  byte address, value;
+end:
+  do
+  :: d_step { posted[0]?address, value; word[address] = value; address = 0; value = 0 }
+  :: d_step { posted[1]?address, value; word[address] = value; address = 0; value = 0 }
+  :: d_step { posted[2]?address, value; word[address] = value; address = 0; value = 0 }
+  od
+}
