@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 EXTRAS := test$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)
 NATIVE_SOURCES := $(shell find ffi benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format bench report clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,15 @@ format: $(VENV)/linters
 bench:
 	cmake -S . -B build/bench -DJAX_MOE_COMM_CUDA=ON
 	cmake --build build/bench --parallel $(shell nproc)
+
+# Runs every benchmark, and writes build/results.
+report: bench build/bench/empty_call.so
+	$(BIN)/python -m pip install --quiet --group bench
+	$(BIN)/python benchmarks/report.py $(REPORT_ARGS)
+
+build/bench/empty_call.so: benchmarks/empty_call.cu | bench $(VENV)/installed
+	nvcc -shared -Xcompiler -fPIC -arch=native -o $@ $< \
+	  -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 clean:
 	rm -rf build $(VENV)

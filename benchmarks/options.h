@@ -18,6 +18,7 @@ constexpr char kUsage[] =
     "  --transport auto|direct|stream\n"
     "  --wire plain|fp8|nvfp4\n"
     "  --sms N     SMs for each rank, instead of an even share of the card\n"
+    "  --skew N    the first expert gets N times the mean load\n"
     "  --fenced    stream as over links that may tear 128-byte stores\n"
     "  --once      few steps and a long timeout, for sanitizers and profilers\n"
     "  --parts     also time dispatch and combine by themselves";
@@ -30,6 +31,7 @@ struct Options {
   int transport = 2;
   Wire wire = Wire::kPlain;
   int sms = 0;
+  int skew = 1;
   bool fenced = false;
   bool parts = false;
   bool splits = false;
@@ -45,6 +47,8 @@ struct Options {
         wire = Wire(index_of(value(), kWireNames));
       } else if (*word == "--sms") {
         sms = positive(value());
+      } else if (*word == "--skew") {
+        skew = positive(value());
       } else if (*word == "--fenced") {
         fenced = true;
       } else if (*word == "--parts") {

@@ -46,7 +46,7 @@ struct Inputs {
   std::vector<float> weights;
 };
 
-Inputs draw_inputs(const Problem& problem, int rank) {
+Inputs draw_inputs(const Problem& problem, int rank, int skew) {
   std::mt19937 random(rank);
   Inputs inputs;
   size_t choices = exact_values(problem.codec.wire).size();
@@ -61,6 +61,11 @@ Inputs draw_inputs(const Problem& problem, int rank) {
     for (int j = 0; j < problem.top_k; ++j)
       std::swap(experts[j], experts[j + random() % (problem.experts - j)]);
     inputs.ids.insert(inputs.ids.end(), experts.begin(), experts.begin() + problem.top_k);
+    // Of the tokens that did not choose the first expert, enough swap a choice for it.
+    bool has_first = std::count(experts.begin(), experts.begin() + problem.top_k, 0) != 0;
+    if (!has_first &&
+        int(random() % (problem.experts - problem.top_k)) < (skew - 1) * problem.top_k)
+      inputs.ids.back() = 0;
   }
   for (int32_t id : inputs.ids) inputs.weights.push_back(1 + id % 2);
   return inputs;
@@ -202,7 +207,7 @@ void time_round_trips(const Rig& rig, const Options& options, double copy_rate) 
   for (size_t i = 4; i < numbers.size(); ++i) {
     problem.tokens = numbers[i];
     std::vector<Inputs> inputs(problem.ranks);
-    rig.for_each_rank([&](int rank) { inputs[rank] = draw_inputs(problem, rank); });
+    rig.for_each_rank([&](int rank) { inputs[rank] = draw_inputs(problem, rank, options.skew); });
     std::printf(
         "{\"ranks\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"top_k\": %d, \"tokens\": %d, ",
         problem.ranks, rig.sms(), problem.hidden, problem.top_k, problem.tokens);

@@ -9,8 +9,8 @@
 #define PARITY (epoch % 2)
 #endif
 
-/* PUSH writes to peers. PUSH_THEN_READ also reads them, in a second phase. PULL only reads, after
- * a light greeting. STREAM is a dispatch of `stream`, which shares the mailboxes and has no closing
+/* PUSH writes to peers. PUSH_THEN_READ also reads them, in a second phase. PULL only reads, and greets
+ * at its start. STREAM is a dispatch of `stream`, which shares the mailboxes and has no closing
  * wait. Only after it can a greeting overtake an unread one. */
 mtype = { PUSH, PUSH_THEN_READ, PULL, STREAM };
 mtype kind;
@@ -19,7 +19,7 @@ mtype kind;
 
 /* Every word holds the epoch in which it was stored. */
 byte word[2 * RANKS + PAIRS];
-#define GREETED(rank) (rank)
+#define GREETED(rank) (rank) /* The notes of a greeting that follows the fence. */
 #define INTENT(rank) (RANKS + rank)
 #define QUIT(rank, reader) (2 * RANKS + PAIR(rank, reader))
 
@@ -67,7 +67,11 @@ inline begin_call() {
 inline greet() {
   atomic {
     begin_call();
-    may_fail(); /* Over its arguments or its mesh, or as a farewell. */
+    if /* A rank that fails over its arguments or its mesh, or in a farewell, has lent nothing. */
+    :: skip
+    :: call = PULL; goto failed
+    :: me == VICTIM -> goto died
+    fi;
     from[me].notes[PARITY] = epoch;
     if
     :: call == PULL -> goto greeted
@@ -99,18 +103,21 @@ inline forget_earlier_calls() {
   forget(from[me].progress[0]); forget(from[me].progress[1])
 }
 
+/* The look at `quit` does not wait for the greetings, so here it comes as early as it can. */
 inline meet() {
+#ifndef NO_QUIT_CHECK
   atomic {
-#ifdef NO_GREETED
+    if
+    :: WRITES -> check_quit()
+    :: else
+    fi
+  };
+#endif
+  atomic {
+#ifdef NO_RELEASED_NOTES
     await(BOTH(HAS_NOTES));
 #else
     await((call == PULL -> BOTH(HAS_NOTES) : BOTH(HAS_GREETED)));
-#endif
-#ifndef NO_QUIT_CHECK
-    if
-    :: call != PULL -> check_quit()
-    :: else
-    fi;
 #endif
     require(BOTH(HAS_THESE_NOTES) && (call == PULL || BOTH(HAS_THESE_COUNTS)), stale_read);
     forget_earlier_calls();

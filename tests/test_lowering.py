@@ -140,7 +140,9 @@ def lower_collective(function, transport, ranks=8, dtype=jnp.bfloat16):
         jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P("ep")))
         for shape, dtype in [((ranks * ranks * 3, 10), dtype), ((ranks * ranks, 2), jnp.int32)]
     ]
-    mapped = jax.shard_map(lambda *a: function(ep, *a), mesh=mesh, in_specs=P("ep"), out_specs=P("ep"), check_vma=False)
+    mapped = jax.shard_map(
+        lambda *a: function(ep, *a), mesh=mesh, in_specs=P("ep"), out_specs=P("ep"), check_vma=False
+    )
     return jax.jit(mapped).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -96,7 +96,7 @@ class Copier {
 #else
   __device__ void start(uint64_t*) {}
   __device__ static void hand_over() { __syncwarp(); }
-  __device__ static void acquire_global() {}
+  __device__ static void acquire_global() { __syncwarp(); }
 
   // Volatile, since a FIFO is polled. Eight lanes cover a line in one access, which keeps it whole.
   __device__ void load(unsigned lanes, char* buffer, const char* from, uint32_t bytes) {

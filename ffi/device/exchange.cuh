@@ -23,10 +23,14 @@ struct Call {
   CallKind kind;
   int phases;
   int greeting_phase;  // Earlier phases involve no other rank.
-  int greeting_counts;
-  bool one_sided;          // Whether peers touch this rank's buffers.
-  int last_writing_phase;  // The last one in which peers write to this rank's buffers.
-  uint32_t steps;          // The most that any channel takes.
+  bool greets;
+  bool
+      greets_at_start;  // Only if it reads peers from its first phase on, and never writes to them.
+  bool one_sided;       // Whether peers touch this rank's buffers.
+  bool is_read;         // Whether they may read them.
+  int last_writing_phase;  // The last one in which peers write to them.
+  int greeting_bytes;
+  uint32_t steps;  // The most that any channel takes.
   int warp_memory_offset;
   int warp_memory_bytes;
   int shared_buffers;
@@ -34,8 +38,12 @@ struct Call {
 
   // The dynamic shared memory that an Exchange takes: the peers, then their buffers' addresses.
   MOE_HOST_DEVICE size_t table_bytes() const {
-    return self.size * (sizeof(Peer) + shared_buffers * sizeof(char*));
+    return (self.size * (sizeof(Peer) + shared_buffers * sizeof(char*)) + 15) & ~15;
   }
+};
+
+struct NoPreparation {
+  __device__ void operator()() const {}
 };
 
 // All threads of a block make every call together, apart from the accessors.
@@ -59,6 +67,7 @@ class Exchange {
     return fifo(peer, channel, slot_for(peer));
   }
   __device__ const Call& call() const { return call_; }
+  __device__ static uint64_t epoch() { return state().epoch; }
   __device__ static int parity() { return epoch() % 2; }
   __device__ static uint64_t earlier_steps() { return state().steps; }
 
@@ -75,15 +84,16 @@ class Exchange {
   }
 
   // Calls `work(phase, share)` for each ticket that this block draws. If the call fails, some block
-  // calls `poison()` once nothing else can write to the results.
-  template <class Work, class Poison>
-  __device__ __forceinline__ void run(Work work, Poison poison) {
-    bool was_healthy = start();
+  // calls `poison()` once nothing else can write to the results. `prepare()` runs while the first
+  // ticket is drawn, and may only read operands into shared memory.
+  template <class Work, class Poison, class Prepare = NoPreparation>
+  __device__ __forceinline__ void run(Work work, Poison poison, Prepare prepare = {}) {
+    bool was_healthy = start(prepare);
     int phases = was_healthy ? call_.phases : 0;
     while (true) {
-      int ticket = state().ticket;
-      int phase = small_quotient(ticket, shares());
-      int share = ticket - phase * shares();
+      int phase = 0, share = state().ticket;
+#pragma unroll 1
+      for (; share >= shares(); share -= shares()) ++phase;
       bool closing = phase == phases;
       bool is_last = closing && share == shares() - 1;
       if (is_last && threadIdx.x == 0) {
@@ -92,7 +102,7 @@ class Exchange {
       }
       // A block that failed sees the call out, since the last may not even have started.
       if (closing && !failed_ && !(is_last && (call_.one_sided || !was_healthy))) return;
-      if (phase > 0) await_phase(phase - 1);
+      if (phase > 0) await_phase(phase - 1, closing);
       if (closing) break;
       pause(Moment::kBeforeWork);
       if (!failed_) work(phase, share);
@@ -100,57 +110,52 @@ class Exchange {
       finish_share(phase, share);
     }
     if (was_healthy) {
-      // A peer that gave up may have reused the memory that this rank was reading.
-      if (call_.one_sided) agree(threadIdx.x >= size() || !adopt_quit(threadIdx.x));
       if (!failed_) return;
       withdraw();
     }
     poison();
   }
 
-  // Opens this rank's shared buffers to its peers, with all that this block and earlier kernels
-  // have written, to them and to the mailboxes. Share 0 of the greeting phase calls it.
-  __device__ void greet() const {
-    for (int peer = warp_id(); peer < size(); peer += kWarps) {
-      Greeting& greeting = greeting_to(peer);
-      if (lane_id() < call_.shared_buffers) greeting.offsets[lane_id()] = call_.offsets[lane_id()];
-      if (lane_id() == 0) {
-        greeting.signature = call_.signature;
-        store_relaxed(to(peer).intent, epoch());
-      }
+  // Opens this rank's shared buffers to its peers, with what earlier kernels wrote, and what this
+  // block wrote before its last barrier. Share 0 of the greeting phase calls it.
+  __device__ __forceinline__ void greet() {
+    if (call_.greets_at_start) return;
+    announced_ = true;
+    if (warp_id() == kGreetingWarp) {
+      announce();
+      send_notes(lane_id(), 32);
     }
-    __syncthreads();
-    pause(Moment::kWhileGreeting);
     if constexpr (kOverNetwork) {
-      int bytes = offsetof(Greeting, counts) + call_.greeting_counts * sizeof(int32_t);
+      __syncthreads();
       for (int peer = warp_id(); peer < size(); peer += kWarps)
-        ship<Mailbox>(peer, &greeting_to(peer), bytes, to(peer).greeted, epoch());
-    } else if (int peer = kThreads - 1 - threadIdx.x; peer < size()) {
-      // The last warps do it, since the first have the most to do.
-      fence_sequential();  // Releases the greeting, and pairs with the fence in withdraw().
-      store_relaxed(to(peer).greeted, epoch());
+        ship<Mailbox>(peer, &greeting_to(peer), call_.greeting_bytes, to(peer).greeted[parity()],
+                      epoch());
     }
   }
 
   // Waits for every rank's greeting. No peer's buffer may be touched unless it returns true.
-  __device__ bool meet() {
+  __device__ __forceinline__ bool meet() {
     if (met_) return true;
-    int peer = threadIdx.x;
-    if (!agree(peer >= size() || await_peer(from(peer).greeted, epoch(), peer, Cause::kMissing))) {
-      return false;
+    bool ok = true;
+    if constexpr (kOverNetwork) {  // A network may tear a note.
+      int peer = threadIdx.x;
+      if (!agree(peer >= size() ||
+                 await_peer(from(peer).greeted[parity()], epoch(), peer, Cause::kMissing)))
+        return false;
     }
-    bool agreed = true;
-    if (peer < size()) {
-      uint64_t signature = greeting_from(peer).signature;
-      agreed = !adopt_quit(peer);
-      if (agreed && signature != call_.signature) agreed = fail(Cause::kMismatch, peer);
+    if (writes_to_peers() && warp_id() == kGreetingWarp) {
+      if (!announced_) announce();
+#pragma unroll 1
+      for (int peer = lane_id(); peer < size(); peer += 32) ok &= !adopt_quit(peer);
     }
-    // From the other end of the block, so that these loads overlap the ones above.
-    for (int i = kThreads - 1 - threadIdx.x; i < call_.shared_buffers * size(); i += kThreads) {
-      int slot = small_quotient(i, size()), owner = i - slot * size();
-      addresses()[i] = peers()[owner].pool + greeting_from(owner).offsets[slot];
+#pragma unroll 1
+    for (int i = threadIdx.x; ok && i < notes(); i += kThreads) {
+      int index = small_quotient(i, size());
+      ok = read_note(i - index * size(), index);
     }
-    met_ = agree(agreed);
+    met_ = agree(ok);
+    // Not sooner: where ranks share a GPU, the next kernel could take the SMs that a peer needs.
+    allow_next_launch();
     pause(Moment::kAfterMeeting);
     return met_;
   }
@@ -201,6 +206,13 @@ class Exchange {
     if (call_.self.delays.moments >> int(moment) & 1) delay(call_.self.delays);
   }
 
+  // The value of a note that nothing has acquired, given a look at it. A failed wait clears `ok`.
+  __device__ uint64_t value_of(const Note& note, Note seen, int peer, bool& ok) const {
+    if (seen.flag >= epoch()) return seen.value;
+    ok = ok && await_note(call_, note, peer);
+    return ok ? load_note(note).value : 0;
+  }
+
   // Records the first failure. Always returns false.
   __device__ bool fail(Cause cause, int culprit) const {
     Verdict verdict = Verdict::of(epoch(), call_.kind, cause, culprit);
@@ -225,6 +237,7 @@ class Exchange {
   }
 
  private:
+  static constexpr int kGreetingWarp = kWarps - 1;
   static constexpr unsigned kPollsPerCheck = 256;
   static constexpr uint64_t kQuietNs = 500'000;
   // These two keep a failure within a second of the timeout.
@@ -266,26 +279,68 @@ class Exchange {
                                        (rank() - peer) * int64_t{sizeof(Record)});
   }
   __device__ char** addresses() const { return reinterpret_cast<char**>(peers() + size()); }
-  __device__ static uint64_t epoch() { return state().epoch; }
   __device__ static uint64_t finished() { return epoch() * 2; }
 
   __device__ uint64_t draw_ticket() const {
-    uint64_t drawn =
-        atomicAdd(reinterpret_cast<unsigned long long*>(&call_.self.control->tickets), 1);
-    state().ticket = drawn % (1 << kTicketBits);
-    return drawn >> kTicketBits;
+    return atomicAdd(reinterpret_cast<unsigned long long*>(&call_.self.control->tickets), 1);
+  }
+  __device__ static int ticket_of(uint64_t drawn) { return drawn % (1 << kTicketBits); }
+
+  __device__ bool writes_to_peers() const { return call_.last_writing_phase != kNoPhase; }
+
+  // The greeting warp calls it. The fence pairs with the one in withdraw().
+  __device__ __forceinline__ void announce() const {
+#pragma unroll 1
+    for (int peer = lane_id(); writes_to_peers() && peer < size(); peer += 32)
+      store_relaxed(to(peer).intent, epoch());
+    pause(Moment::kWhileGreeting);
+    fence_sequential();
+  }
+
+  __device__ __noinline__ static bool await_note(const Call& call, const Note& note, int peer) {
+    Stopwatch watch;
+    for (unsigned polls = 1; load_note(note).flag < epoch(); ++polls) {
+      if (polls % kPollsPerCheck == 0 &&
+          !is_worth_waiting(call, watch.elapsed_ns(), peer, Cause::kStalled))
+        return false;
+    }
+    return true;
+  }
+
+  __device__ __forceinline__ bool read_note(int peer, int index) const {
+    Note note;
+    Stopwatch watch;
+    for (unsigned polls = 1; (note = acquire_note(greeting_from(peer).notes[index])).flag < epoch();
+         ++polls) {
+      if (polls % kPollsPerCheck == 0 && !has_patience(watch, peer, Cause::kMissing)) return false;
+    }
+    if (index == 0) return note.value == call_.signature || fail(Cause::kMismatch, peer);
+    addresses()[(index - 1) * size() + peer] = peers()[peer].pool + note.value;
+    return true;
   }
 
   // Returns false if an earlier call failed, in which case the workspace may be gone.
-  __device__ bool start() {
-    static_assert(kMaxRanks + 128 <= kThreads);
+  template <class Prepare>
+  __device__ __forceinline__ bool start(Prepare prepare) {
     Control& control = *call_.self.control;
-    if (threadIdx.x < size()) peers()[threadIdx.x] = control.peers[threadIdx.x];
-    if (threadIdx.x == kThreads - 1) state().epoch = draw_ticket();
-    if (threadIdx.x == kThreads - 33) state().verdict = load_relaxed(control.verdict);
-    if (threadIdx.x == kThreads - 65)
-      state().position = call_.position ? *call_.position : call_.self.position;
-    if (threadIdx.x == kThreads - 97) state().steps = load_relaxed(control.steps);
+    await_earlier_kernels();
+    // Nothing uses these until after prepare(), so they are all in flight together with its loads.
+    bool is_first = threadIdx.x == kThreads - 1;
+    Peer peer;
+    State first;
+    if (threadIdx.x < size()) peer = control.peers[threadIdx.x];
+    if (is_first) {
+      first.epoch = draw_ticket();
+      first.verdict = load_relaxed(control.verdict);
+      first.steps = load_relaxed(control.steps);
+      first.position = call_.position ? *call_.position : call_.self.position;
+    }
+    prepare();
+    if (call_.greets_at_start && threadIdx.x < notes()) fence_release();
+    if (threadIdx.x < size()) peers()[threadIdx.x] = peer;
+    if (is_first)
+      state() = {first.epoch >> kTicketBits, first.verdict, first.steps, first.position,
+                 ticket_of(first.epoch)};
     __syncthreads();
     Verdict verdict{state().verdict};
     if (verdict.word != 0 && verdict.epoch() < epoch()) return false;
@@ -293,7 +348,20 @@ class Exchange {
       Cause cause = state().position == kRefusal ? Cause::kRefused : Cause::kWrongMesh;
       agree(threadIdx.x != 0 || fail(cause, rank()));
     }
+    if (call_.greets_at_start && state().ticket == 0 && !failed_) send_notes(threadIdx.x, kThreads);
     return true;
+  }
+
+  __device__ int notes() const { return call_.greets ? (1 + call_.shared_buffers) * size() : 0; }
+
+  // A thread that has fenced before releases each of its notes.
+  __device__ __forceinline__ void send_notes(int thread, int threads) const {
+#pragma unroll 1
+    for (int i = thread; i < notes(); i += threads) {
+      int index = small_quotient(i, size());
+      store_note(greeting_to(i - index * size()).notes[index],
+                 index == 0 ? call_.signature : call_.offsets[index - 1], epoch());
+    }
   }
 
   // Out of line, to keep the many waits that call it short.
@@ -347,19 +415,25 @@ class Exchange {
     return call_.one_sided && phase >= call_.greeting_phase;
   }
 
-  __device__ void await_phase(int phase) {
-    uint64_t target = finished();
-    int sources = involves_peers(phase) ? size() : 1;
-    if (sources * shares() == 1) return;
+  // The first warp waits for this rank's shares, and the others for its peers'.
+  __device__ __forceinline__ void await_phase(int phase, bool closing) {
     bool ok = !failed_;
-    for (int i = threadIdx.x; i < sources * shares(); i += kThreads) {
-      int distance = small_quotient(i, shares());
-      int source = rank() + distance - (rank() + distance < size() ? 0 : size());
-      uint64_t& flag = from(source).progress[phase][i - distance * shares()];
-      if (distance == 0) {
-        ok &= await_own(flag, target);
-      } else if (ok) {
-        ok = await_peer(flag, target, source, Cause::kStalled);
+    if (warp_id() == 0) {
+#pragma unroll 1
+      for (int share = lane_id(); share < shares() && shares() > 1; share += 32)
+        ok &= await_own(from(rank()).progress[phase][share], finished());
+      __syncwarp();
+      // A peer that gave up may have reused the memory that this rank was reading.
+#pragma unroll 1
+      for (int peer = lane_id(); closing && call_.is_read && peer < size(); peer += 32)
+        ok &= !adopt_quit(peer);
+    } else if (involves_peers(phase)) {
+#pragma unroll 1
+      for (int distance = warp_id(); distance < size(); distance += kWarps - 1) {
+        int source = rank() + distance - (rank() + distance < size() ? 0 : size());
+#pragma unroll 1
+        for (int share = lane_id(); ok && share < shares(); share += 32)
+          ok = await_peer(from(source).progress[phase][share], finished(), source, Cause::kStalled);
       }
     }
     agree(ok);
@@ -377,23 +451,20 @@ class Exchange {
       store_release_here(to(peer).progress[phase][share], progress);
     }
     if (threadIdx.x == kThreads - 1) {
-      if (shares() > 1) {
-        draw_ticket();
-      } else {
-        ++state().ticket;
-      }
+      state().ticket = shares() > 1 ? ticket_of(draw_ticket()) : state().ticket + 1;
     }
     __syncthreads();
   }
 
-  // Takes this rank's buffers back, since XLA will reuse them. A peer that has not begun its
-  // greeting will see `quit` in meet(). One that has must finish writing, or quit too.
+  // Takes this rank's buffers back, since XLA will reuse them. A peer that has not announced its
+  // intent will see `quit` in meet(). One that has must finish writing, or quit too.
   __device__ void withdraw() const {
     int peer = threadIdx.x;
     if (peer < size() && peer != rank()) {
       tell<Mailbox>(peer, to(peer).quit, load_relaxed(call_.self.control->verdict));
       fence_sequential();
-      if (call_.last_writing_phase != kNoPhase && load_relaxed(from(peer).intent) >= epoch()) {
+      bool has_greeted = load_note(greeting_from(rank()).notes[0]).flag >= epoch();
+      if (writes_to_peers() && has_greeted && load_relaxed(from(peer).intent) >= epoch()) {
         Stopwatch watch;
         uint64_t target = finished();
         for (int share = 0; share < shares() && load_acquire(from(peer).quit) == 0;) {
@@ -414,6 +485,7 @@ class Exchange {
   }
 
   const Call& call_;
+  bool announced_ = false;
   bool met_ = false;
   bool failed_ = false;
 };

@@ -41,7 +41,8 @@ __device__ __forceinline__ void store_note(Note& to, uint64_t value, uint64_t fl
   asm volatile(
       "{ .reg .b128 note; mov.b128 note, {%1, %2}; st.relaxed.sys.global.b128 [%0], note; }" ::"l"(
           &to),
-      "l"(value), "l"(flag));
+      "l"(value), "l"(flag)
+      : "memory");
 }
 
 __device__ __forceinline__ Note load_note(const Note& from) {
@@ -51,6 +52,34 @@ __device__ __forceinline__ Note load_note(const Note& from) {
       : "=l"(note.value), "=l"(note.flag)
       : "l"(&from));
   return note;
+}
+
+__device__ __forceinline__ Note acquire_note(const Note& from) {
+  Note note;
+  asm volatile(
+      "{ .reg .b128 note; ld.acquire.sys.global.b128 note, [%2]; mov.b128 {%0, %1}, note; }"
+      : "=l"(note.value), "=l"(note.flag)
+      : "l"(&from)
+      : "memory");
+  return note;
+}
+
+// With it, this thread's later stores release what came before.
+__device__ __forceinline__ void fence_release() {
+  cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
+}
+
+// From sm_90 on, a kernel may be launched while the one before it ends.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+__device__ __forceinline__ void allow_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
 // Of two ranks that each store, fence and then load the other's word, at least one sees it.

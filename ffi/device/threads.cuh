@@ -19,7 +19,11 @@ MOE_HOST_DEVICE Int round_up(Int value, int multiple) {
 
 // Exact for dividends below 2^20, in fewer instructions than an integer division.
 __device__ __forceinline__ int small_quotient(int dividend, int divisor) {
-  return __fdividef(dividend + 0.5f, divisor);
+  float quotient;  // Without ftz, this would also scale for subnormal divisors.
+  asm("div.approx.ftz.f32 %0, %1, %2;"
+      : "=f"(quotient)
+      : "f"(dividend + 0.5f), "f"(float(divisor)));
+  return quotient;
 }
 
 inline __device__ __noinline__ int large_quotient(unsigned dividend, unsigned divisor) {
@@ -71,15 +75,17 @@ struct Range {
 
 // Hands out `units` to the block's warps as they become free. `fetch(unit)` starts the loads that
 // describe a unit one turn before `work(unit, fetched)` needs them, which hides a link's latency.
-template <class Fetch, class Work>
-__device__ __forceinline__ void for_each_unit(Range units, Fetch fetch, Work work) {
+// The first loads also overlap `is_ready()`, which the whole block calls before any work.
+template <class Fetch, class Work, class Ready>
+__device__ __forceinline__ void for_each_unit(Range units, Fetch fetch, Work work, Ready is_ready) {
   __shared__ int next_unit;
   __syncthreads();
   if (threadIdx.x == 0) next_unit = units.begin + kWarps;
   __syncthreads();
   int unit = units.begin + warp_id();
-  if (unit >= units.end) return;
-  auto fetched = fetch(unit);
+  decltype(fetch(unit)) fetched;
+  if (unit < units.end) fetched = fetch(unit);
+  if (!is_ready()) return;
   while (unit < units.end) {
     int following = __shfl_sync(kAllLanes, lane_id() == 0 ? atomicAdd(&next_unit, 1) : 0, 0);
     auto current = fetched;

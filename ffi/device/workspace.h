@@ -25,8 +25,8 @@ constexpr int kWarps = kThreads / 32;
 constexpr int kMaxBlocks = 256;
 constexpr int kMaxPhases = 3;
 constexpr int kMaxSharedBuffers = kMaxFields + 3;
-// One count of choices per expert, then one count of tokens per rank.
-constexpr int kMaxCounts = kMaxExperts + kMaxRanks;
+// A count for each expert and each rank, and a line for the rest.
+constexpr int kMaxCounts = kMaxExperts + kMaxRanks + 32;
 
 // Later values stand for the row collectives that make these calls: see memory/complaint.cc.
 enum class CallKind : uint8_t { kNone, kDispatch, kRedispatch, kScale, kCombine };
@@ -57,20 +57,28 @@ struct Notice {
   MOE_HOST_DEVICE uint64_t signature() const { return word & 0x7fff; }
 };
 
+// Eight bytes with their flag, which are stored and loaded in one access.
+struct alignas(16) Note {
+  uint64_t value;
+  uint64_t flag;
+};
+
 // How a rank opens a call.
 struct Greeting {
-  uint64_t signature;
-  uint64_t offsets[kMaxSharedBuffers];  // From the start of the writer's pool.
-  int32_t counts[kMaxCounts];
+  // Its signature, and then each shared buffer's offset from the start of its pool.
+  Note notes[1 + kMaxSharedBuffers];
+  // Of a dispatch: its tokens for the reader, and then its choices of each expert, two to a note.
+  Note tokens;
+  Note choices[kMaxExperts / 2];
 };
 
 // What one rank has told another. It lies in the reader's workspace, so every wait polls local
 // memory. No rank ends a call before all have begun it, so a writer is at most one call ahead, and
 // whatever it could overwrite exists twice: for even and for odd epochs.
 struct alignas(128) Mailbox {
-  uint64_t greeted;  // The epoch of the last whole greeting.
-  uint64_t intent;   // The epoch of the last one that was begun.
-  uint64_t quit;     // The writer's verdict, once it has stopped touching its peers' buffers.
+  uint64_t greeted[2];  // Over a network, the epoch of each greeting that has arrived.
+  uint64_t intent;      // The last epoch in which the writer meant to write to its peers' buffers.
+  uint64_t quit;        // The writer's verdict, once it has stopped touching its peers' buffers.
   uint64_t notice;
   Greeting greetings[2];
   // The last epoch in which each share finished each phase. A share's phases may run on different
@@ -83,12 +91,6 @@ constexpr int kLineBytes = 128;
 constexpr int kMaxMessageBytes = 2048;
 constexpr int kEntryBytes = 18 * kLineBytes;
 constexpr int kFifoDepth = 3;
-
-// Eight bytes with their flag, which are stored and loaded in one access.
-struct alignas(16) Note {
-  uint64_t value;
-  uint64_t flag;
-};
 
 // What a rank says about a batch of its choices before their rows move.
 struct Manifest {
@@ -154,6 +156,7 @@ struct RankView {
   uint32_t position;   // In the whole mesh.
   bool fenced;         // Whether a link may tear a 128-byte store.
   bool networked;
+  bool overlaps_launches;  // By programmatic dependent launch.
   Delays delays;
 
   MOE_HOST_DEVICE int windows() const { return (size + window - 1) / window; }

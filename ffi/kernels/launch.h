@@ -181,7 +181,8 @@ void launch(const Caller& caller, const std::variant<Dispatch, Redispatch, Scale
 void launch_farewell(const RankView& self, cudaStream_t stream);
 
 // Loads every kernel on the current device, since a lazy load could wait for a kernel that waits
-// for it. Each may then take `shared_bytes` of dynamic shared memory.
-void load_kernels(int shared_bytes);
+// for it. Each may then take `shared_bytes` of dynamic shared memory. Returns whether they were
+// compiled to wait for the kernel before them, so that their launches may overlap it.
+bool load_kernels(int shared_bytes);
 
 }  // namespace moe

@@ -18,11 +18,14 @@ bool register_kernel(const void* kernel) {
   return true;
 }
 
-void load_kernels(int shared_bytes) {
+bool load_kernels(int shared_bytes) {
   for (const void* kernel : kernels()) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "loading a kernel");
   }
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernels().front()), "loading a kernel");
+  return attributes.ptxVersion >= 90;
 }
 
 }  // namespace moe

@@ -20,7 +20,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
                                options.device),
         "reading the size of shared memory");
   view_.shared_bytes -= kStaticSharedBytes;
-  load_kernels(view_.shared_bytes);
+  view_.overlaps_launches = load_kernels(view_.shared_bytes);
   check(cudaMalloc(reinterpret_cast<void**>(&view_.control), sizeof(Control)),
         "allocating a control block");
   check(cudaHostAlloc(reinterpret_cast<void**>(&view_.host_verdict), sizeof(uint64_t),

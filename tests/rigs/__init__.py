@@ -70,7 +70,8 @@ def gpu_count():
 
 
 def _environment(**settings):
-    paths = [str(_TESTS), str(_TESTS / "gpu"), str(ROOT), os.environ.get("PYTHONPATH", "")]
+    given = [variables.get("PYTHONPATH") for variables in (settings, os.environ)]
+    paths = [str(_TESTS), str(_TESTS / "gpu"), str(ROOT), *given]
     return os.environ | settings | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 

@@ -121,7 +121,8 @@ __device__ __forceinline__ void for_each_arrival(const Exchange& exchange, const
                   fetched.first_token * plan.top_k + lane_id(), choice.row, fetched.weight},
               unit - quotient(unit, spans) * spans);
         }
-      });
+      },
+      [] { return true; });
 }
 
 }  // namespace moe::direct

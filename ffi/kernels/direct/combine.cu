@@ -67,9 +67,20 @@ __device__ __forceinline__ typename F::RowPiece sum_quantised(const TermsFor<F, 
   return total.rounded(combine.rounding);
 }
 
-template <class F, bool kQuantises>
-__device__ __forceinline__ void pull_rows(const Exchange& exchange, const Combine& combine,
-                                          int share) {
+// How many of `leaders`, whose ranks all differ, have a rank below this lane's.
+__device__ __forceinline__ int count_lower_ranks(unsigned leaders, int rank, int ranks) {
+  int lower = 0;
+#pragma unroll 1
+  for (int first = 0; first < ranks; first += 32) {
+    unsigned bit = rank - first;
+    unsigned present = __reduce_or_sync(kAllLanes, among(leaders) && bit < 32 ? 1u << bit : 0);
+    lower += rank < first ? 0 : __popc(bit < 32 ? present & ((1u << bit) - 1) : present);
+  }
+  return lower;
+}
+
+template <class F, bool kQuantises, bool kMayStage>
+__device__ __forceinline__ void pull_rows(Exchange& exchange, const Combine& combine, int share) {
   using Sum = typename F::Sum;
   struct Fetched {
     Choice choice;
@@ -77,25 +88,26 @@ __device__ __forceinline__ void pull_rows(const Exchange& exchange, const Combin
   };
   const Plan& plan = combine.plan;
   Spans spans(combine.row_bytes, F::RowPiece::kBytes, plan.tokens, exchange.shares());
+  // Shares take turns, so that together they walk through memory in order.
+  auto unit_of = [&](int turn) { return turn * exchange.shares() + share; };
   for_each_unit(
-      Range{0, plan.tokens * spans.count()}.part(share, exchange.shares()),
-      [&](int unit) {
+      Range{0, ceil_quotient(plan.tokens * spans.count() - share, exchange.shares())},
+      [&](int turn) {
+        int unit = unit_of(turn);
         int token = quotient(unit, spans.count());
         bool weighted = combine.weights && lane_id() < plan.top_k;
         const Sum* weights = static_cast<const Sum*>(combine.weights);
         return Fetched{load_choice(plan, token),
                        weighted ? weights[token * plan.top_k + lane_id()] : Sum{1}};
       },
-      [&](int unit, const Fetched& fetched) {
+      [&](int turn, const Fetched& fetched) {
+        int unit = unit_of(turn);
         int token = quotient(unit, spans.count());
         const Choice& choice = fetched.choice;
         unsigned siblings = find_siblings(choice.moves(plan, exchange.size()), choice.rank);
         unsigned leaders = __ballot_sync(kAllLanes, leads(siblings));
-        int lower_ranks = 0;
-        for_each_lane(leaders, [&](int lane) {
-          lower_ranks += __shfl_sync(kAllLanes, choice.rank, lane) < choice.rank;
-        });
-        bool staged = kQuantises || (plan.has_siblings() && __popc(siblings) > 1);
+        int lower_ranks = count_lower_ranks(leaders, choice.rank, exchange.size());
+        bool staged = kQuantises || (kMayStage && plan.has_siblings() && __popc(siblings) > 1);
         const char* rows =
             siblings ? exchange.buffer(staged ? kStagingSlot : kYSlot, choice.rank) : nullptr;
         rows += staged
@@ -112,28 +124,29 @@ __device__ __forceinline__ void pull_rows(const Exchange& exchange, const Combin
                 .store(out + offset, bytes_left);
           }
         });
-      });
+      },
+      [&] { return exchange.meet(); });
 }
 
-template <class F, bool kQuantises>
+// Leaving staging out frees the registers that small calls would otherwise wait to get back.
+template <class F, bool kQuantises, bool kMayStage = true>
 __global__ void __launch_bounds__(kThreads, 1)
     combine_rows(const __grid_constant__ Call call, const __grid_constant__ Combine combine) {
   Exchange exchange(call);
   exchange.run(
       [&](int phase, int share) {
         if (phase == 0 && share == 0) exchange.greet();
-        if (!exchange.meet()) return;
-        if (phase < call.phases - 1) {
-          stage_sums<F, kQuantises>(exchange, combine, share);
-        } else {
-          pull_rows<F, kQuantises>(exchange, combine, share);
-        }
+        if (!kMayStage || phase == call.phases - 1)
+          return pull_rows<F, kQuantises, kMayStage>(exchange, combine, share);
+        if (exchange.meet()) stage_sums<F, kQuantises>(exchange, combine, share);
       },
       [&] { poison(combine); });
 }
 
 [[maybe_unused]] const bool kRegistered = for_all_floats([](auto floats) {
-  register_kernels(combine_rows<decltype(floats), false>, combine_rows<decltype(floats), true>);
+  using F = decltype(floats);
+  register_kernels(combine_rows<F, false>, combine_rows<F, true>,
+                   combine_rows<F, false, !F::kIsWide>);
 });
 
 }  // namespace
@@ -150,7 +163,8 @@ void launch(const Caller& caller, const Combine& combine) {
   builder.call.phases += combine.stages();
   with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.rounding), [&](auto floats) {
     using F = decltype(floats);
-    builder.launch(quantises ? combine_rows<F, true> : combine_rows<F, false>, combine);
+    auto plain = combine.stages() ? combine_rows<F, false> : combine_rows<F, false, !F::kIsWide>;
+    builder.launch(quantises ? combine_rows<F, true> : plain, combine);
   });
 }
 

@@ -1,6 +1,7 @@
 // Dispatch and redispatch: the calls that push a payload to its experts.
 #include "kernels/direct/push.cuh"
-#include "kernels/router.cuh"
+#include "kernels/expert_router.cuh"
+#include "kernels/rank_router.cuh"
 #include "kernels/splits.cuh"
 
 namespace moe::direct {
@@ -10,44 +11,71 @@ namespace {
 constexpr int kRouteSlot = kFirstFreeSlot;
 static_assert(kRouteSlot < kFirstFieldSlot);
 
-template <bool kPerRank, bool kCommon>
+template <bool kCommon>
 __global__ void __launch_bounds__(kThreads, 1)
-    dispatch_rows(const __grid_constant__ Call call, const __grid_constant__ Dispatch dispatch,
-                  const __grid_constant__ RouterShape shape) {
+    dispatch_by_rank(const __grid_constant__ Call call, const __grid_constant__ Dispatch dispatch,
+                     const __grid_constant__ RouterShape shape) {
   Exchange exchange(call);
   const Plan& plan = dispatch.plan;
-  __builtin_assume((plan.layout.kind == LayoutKind::kPerRank) == kPerRank);
+  __builtin_assume(plan.layout.kind == LayoutKind::kPerRank);
   exchange.run(
       [&](int phase, int share) {
-        Router router(exchange, dispatch, shape, share);
-        if (!kPerRank && phase == 0 && !expand_splits(exchange, dispatch, router.tokens())) return;
+        RankRouter router(exchange, dispatch, shape, share);
+        if (phase < call.greeting_phase) return router.publish_share_counts();
+        if (!kCommon && phase > call.greeting_phase) {
+          if (exchange.meet()) finish_rows<kCommon>(exchange, plan, dispatch.payload, share);
+          return;
+        }
+        router.route();
+        if (!exchange.meet()) return;
+        __syncthreads();  // A block that has met before still has to see its plan.
+        bool has_counts = true;
+// Half of the warps send first and half last, so that rows move all the while.
+#pragma unroll 1
+        for (int turn = 0; turn < 2; ++turn) {
+          if (turn == (warp_id() >= kWarps / 2)) {
+            send_tokens<kCommon>(exchange, plan, dispatch.payload, router.tokens());
+          } else {
+            router.push_local_ids(kRouteSlot);
+            has_counts = router.use_counts();
+          }
+        }
+        exchange.agree(has_counts);
+      },
+      [&] { poison(dispatch, exchange.size()); },
+      [&] { RankRouter(exchange, dispatch, shape, 0).prepare(); });
+}
+
+template <bool kCommon>
+__global__ void __launch_bounds__(kThreads, 1)
+    dispatch_by_expert(const __grid_constant__ Call call, const __grid_constant__ Dispatch dispatch,
+                       const __grid_constant__ RouterShape shape) {
+  Exchange exchange(call);
+  const Plan& plan = dispatch.plan;
+  __builtin_assume(plan.layout.kind != LayoutKind::kPerRank);
+  exchange.run(
+      [&](int phase, int share) {
+        ExpertRouter router(exchange, dispatch, shape, share);
+        if (phase == 0 && !expand_splits(exchange, dispatch, router.tokens())) return;
         if (phase < call.greeting_phase) return router.publish_share_counts();
         if (phase == call.greeting_phase) {
           router.count_earlier_choices();
           router.greet();
-          // These positions depend on no other rank, so they are found while greetings travel.
-          if (kPerRank) router.place();
         }
         if (!exchange.meet()) return;
         if (phase > call.greeting_phase) {
-          if (int source = threadIdx.x; !kPerRank && share == 0 && source < exchange.size()) {
+          if (int source = threadIdx.x; share == 0 && source < exchange.size()) {
             dispatch.route.recv_counts[source] =
                 exchange.buffer<int>(kRouteSlot, source)[exchange.rank()];
           }
           return finish_rows<kCommon>(exchange, plan, dispatch.payload, share);
         }
-        if (!kPerRank) {
-          router.sum_group_counts();
-          router.place();
-        }
+        router.sum_group_counts();
+        router.place();
         send_tokens<kCommon>(exchange, plan, dispatch.payload, router.tokens());
-        if (kPerRank) router.push_local_ids(kRouteSlot);
         router.add_statistics();
         router.fill_unused_rows();
-        if (router.reports()) {
-          if (kPerRank) router.sum_group_counts();
-          router.write_expert_statistics();
-        }
+        if (router.reports()) router.write_expert_statistics();
       },
       [&] { poison(dispatch, exchange.size()); });
 }
@@ -75,9 +103,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       [&] { poison(plan.layout, redispatch.payload); });
 }
 
-[[maybe_unused]] const bool kRegistered = register_kernels(
-    dispatch_rows<false, false>, dispatch_rows<false, true>, dispatch_rows<true, false>,
-    dispatch_rows<true, true>, redispatch_rows<false>, redispatch_rows<true>);
+[[maybe_unused]] const bool kRegistered =
+    register_kernels(dispatch_by_rank<false>, dispatch_by_rank<true>, dispatch_by_expert<false>,
+                     dispatch_by_expert<true>, redispatch_rows<false>, redispatch_rows<true>);
 
 bool quantises(const Payload& payload) {
   return std::any_of(payload.begin(), payload.end(),
@@ -95,7 +123,8 @@ CallBuilder start_push(const Caller& caller, CallKind kind, const Plan& plan,
     builder.sign_rows(field.row_bytes, field.codec);
     builder.share(slot++, field.codec.quantises() ? field.packed : field.rows);
   }
-  builder.call.phases += needs_second_phase || quantises(payload);
+  builder.call.is_read = needs_second_phase || quantises(payload);
+  builder.call.phases += builder.call.is_read;
   return builder;
 }
 
@@ -105,11 +134,11 @@ void launch(const Caller& caller, const Dispatch& dispatch) {
   bool per_rank = dispatch.plan.layout.kind == LayoutKind::kPerRank;
   CallBuilder builder = start_push(caller, CallKind::kDispatch, dispatch.plan, dispatch.payload,
                                    !per_rank && !dispatch.splits);
-  RouterShape shape = add_routing(builder, dispatch);
+  RouterShape shape = (per_rank ? RankRouter::add_to : ExpertRouter::add_to)(builder, dispatch);
   builder.share(kRouteSlot, per_rank ? dispatch.route.expert_ids : dispatch.route.send_counts);
   builder.call.last_writing_phase = builder.call.greeting_phase;
-  auto general = per_rank ? dispatch_rows<true, false> : dispatch_rows<false, false>;
-  auto common = per_rank ? dispatch_rows<true, true> : dispatch_rows<false, true>;
+  auto general = per_rank ? dispatch_by_rank<false> : dispatch_by_expert<false>;
+  auto common = per_rank ? dispatch_by_rank<true> : dispatch_by_expert<true>;
   builder.launch(dispatch.payload.is_common() ? common : general, dispatch, shape);
 }
 

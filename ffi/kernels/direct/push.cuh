@@ -69,7 +69,7 @@ __device__ __forceinline__ void send_tokens(const Exchange& exchange, const Plan
       continue;
     }
     with_widest_piece<kCommon>(field.row_bytes, [&](auto piece) {
-      unsigned pieces = ceil_div<int64_t>(field.row_bytes, piece.kBytes);
+      unsigned pieces = ceil_div<uint64_t>(field.row_bytes, piece.kBytes);
 #pragma unroll 1
       for (unsigned unit = warp_id(); unit < tokens.size() * pieces; unit += kWarps) {
         int token = tokens.begin + quotient(unit, pieces);

@@ -1,5 +1,6 @@
 // Dispatch and redispatch through FIFOs.
-#include "kernels/router.cuh"
+#include "kernels/expert_router.cuh"
+#include "kernels/rank_router.cuh"
 #include "kernels/splits.cuh"
 #include "kernels/stream/parcel.cuh"
 
@@ -15,7 +16,8 @@ __device__ __forceinline__ bool move_payload(Conveyor<int>& conveyor, Parcel<kCo
 }
 
 // Fills in route.expert_ids for a batch. A lane takes a choice of some source at a time.
-__device__ __forceinline__ void write_local_ids(const Conveyor<int>& conveyor, const Router& router,
+__device__ __forceinline__ void write_local_ids(const Conveyor<int>& conveyor,
+                                                const RankRouter& router,
                                                 const Dispatch& dispatch) {
   if (!conveyor.has_first_span()) return;
   int ranks = conveyor.channel.peers();
@@ -35,7 +37,7 @@ __device__ __forceinline__ void write_local_ids(const Conveyor<int>& conveyor, c
 }
 
 // Turns a batch's numbered choices into rows, and counts the tokens that keep any.
-__device__ __forceinline__ void place_arrivals(Conveyor<int>& conveyor, const Router& router,
+__device__ __forceinline__ void place_arrivals(Conveyor<int>& conveyor, const ExpertRouter& router,
                                                const Dispatch& dispatch) {
   const Channel& channel = conveyor.channel;
 #pragma unroll 2
@@ -52,47 +54,66 @@ __device__ __forceinline__ void place_arrivals(Conveyor<int>& conveyor, const Ro
   if (tokens != 0) atomicAdd(&dispatch.route.recv_counts[channel.rank_of(lane_id())], tokens);
 }
 
-// The first rows leave together with the counts. A row's position needs everyone's counts, so the
-// sender only numbers its choices of each expert, and the receiver works the position out.
-template <bool kPerRank, bool kCommon>
+template <bool kCommon>
 __global__ void __launch_bounds__(kThreads, 1)
-    dispatch_rows(const __grid_constant__ Call call, const __grid_constant__ Dispatch dispatch,
-                  const __grid_constant__ RouterShape routing,
-                  const __grid_constant__ ParcelShape parcel_shape,
-                  const __grid_constant__ StreamShape shape) {
+    dispatch_by_rank(const __grid_constant__ Call call, const __grid_constant__ Dispatch dispatch,
+                     const __grid_constant__ RouterShape routing,
+                     const __grid_constant__ ParcelShape parcel_shape,
+                     const __grid_constant__ StreamShape shape) {
   Exchange exchange(call);
-  const Plan& plan = dispatch.plan;
-  __builtin_assume((plan.layout.kind == LayoutKind::kPerRank) == kPerRank);
+  __builtin_assume(dispatch.plan.layout.kind == LayoutKind::kPerRank);
   exchange.run(
       [&](int phase, int share) {
-        Router router(exchange, dispatch, routing, share);
-        if (!kPerRank && phase == 0 && !expand_splits(exchange, dispatch, router.tokens())) return;
+        RankRouter router(exchange, dispatch, routing, share);
         if (phase < call.greeting_phase) return router.publish_share_counts();
-        router.count_earlier_choices();
-        router.greet();
-        kPerRank ? router.place() : router.number();
-
-        Conveyor<int> conveyor(exchange, plan, shape, dispatch.ids, router.tokens(), share,
+        router.route();
+        __syncthreads();
+        Conveyor<int> conveyor(exchange, dispatch.plan, shape, dispatch.ids, router.tokens(), share,
                                kCommon);
         Parcel<kCommon> parcel(dispatch.payload, parcel_shape);
         // This is done while the first rows are on their way.
+        auto use_counts = [&] { return exchange.meet() && exchange.agree(router.use_counts()); };
+        exchange.agree(move_payload(conveyor, parcel, use_counts,
+                                    [&] { write_local_ids(conveyor, router, dispatch); }));
+      },
+      [&] { poison(dispatch, exchange.size()); },
+      [&] { RankRouter(exchange, dispatch, routing, 0).prepare(); });
+}
+
+// The first rows leave together with the counts. A row's position needs everyone's counts, so the
+// sender only numbers its choices of each expert, and the receiver works the position out.
+template <bool kCommon>
+__global__ void __launch_bounds__(kThreads, 1)
+    dispatch_by_expert(const __grid_constant__ Call call, const __grid_constant__ Dispatch dispatch,
+                       const __grid_constant__ RouterShape routing,
+                       const __grid_constant__ ParcelShape parcel_shape,
+                       const __grid_constant__ StreamShape shape) {
+  Exchange exchange(call);
+  __builtin_assume(dispatch.plan.layout.kind != LayoutKind::kPerRank);
+  exchange.run(
+      [&](int phase, int share) {
+        ExpertRouter router(exchange, dispatch, routing, share);
+        if (phase == 0 && !expand_splits(exchange, dispatch, router.tokens())) return;
+        if (phase < call.greeting_phase) return router.publish_share_counts();
+        router.count_earlier_choices();
+        router.greet();
+        router.number();
+        Conveyor<int> conveyor(exchange, dispatch.plan, shape, dispatch.ids, router.tokens(), share,
+                               kCommon);
+        Parcel<kCommon> parcel(dispatch.payload, parcel_shape);
         auto use_counts = [&] {
           if (!exchange.meet()) return false;
-          if (!kPerRank || router.reports()) router.sum_group_counts();
-          if (!kPerRank) router.find_arrival_rows();
-          if (kPerRank) router.add_statistics();
+          router.sum_group_counts();
+          router.find_arrival_rows();
           if (router.reports()) router.write_expert_statistics();
           router.fill_unused_rows();
           return true;
         };
-        bool moved = move_payload(conveyor, parcel, use_counts, [&] {
-          kPerRank ? write_local_ids(conveyor, router, dispatch)
-                   : place_arrivals(conveyor, router, dispatch);
-        });
-        if (exchange.agree(moved) && !kPerRank) {
-          router.settle();
-          router.add_statistics();
-        }
+        bool moved = move_payload(conveyor, parcel, use_counts,
+                                  [&] { place_arrivals(conveyor, router, dispatch); });
+        if (!exchange.agree(moved)) return;
+        router.settle();
+        router.add_statistics();
       },
       [&] { poison(dispatch, exchange.size()); });
 }
@@ -119,8 +140,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 [[maybe_unused]] const bool kRegistered = register_kernels(
-    dispatch_rows<false, false>, dispatch_rows<false, kHasCommon>, dispatch_rows<true, false>,
-    dispatch_rows<true, kHasCommon>, redispatch_rows<false>, redispatch_rows<kHasCommon>);
+    dispatch_by_expert<false>, dispatch_by_expert<kHasCommon>, dispatch_by_rank<false>,
+    dispatch_by_rank<kHasCommon>, redispatch_rows<false>, redispatch_rows<kHasCommon>);
 
 CallBuilder start_push(const Caller& caller, CallKind kind, const Plan& plan,
                        const Payload& payload) {
@@ -138,13 +159,13 @@ CallBuilder start_push(const Caller& caller, CallKind kind, const Plan& plan,
 
 void launch(const Caller& caller, const Dispatch& dispatch) {
   CallBuilder builder = start_push(caller, CallKind::kDispatch, dispatch.plan, dispatch.payload);
-  RouterShape routing = add_routing(builder, dispatch);
+  bool per_rank = dispatch.plan.layout.kind == LayoutKind::kPerRank;
+  RouterShape routing = (per_rank ? RankRouter::add_to : ExpertRouter::add_to)(builder, dispatch);
   ParcelShape parcel = ParcelShape::of(dispatch.payload, kMaxMessageBytes);
   StreamShape shape =
       add_channels(builder, dispatch.plan, parcel.pieces, sizeof(int), /*whole_rows=*/false);
-  bool per_rank = dispatch.plan.layout.kind == LayoutKind::kPerRank;
-  auto common = per_rank ? dispatch_rows<true, kHasCommon> : dispatch_rows<false, kHasCommon>;
-  auto general = per_rank ? dispatch_rows<true, false> : dispatch_rows<false, false>;
+  auto common = per_rank ? dispatch_by_rank<kHasCommon> : dispatch_by_expert<kHasCommon>;
+  auto general = per_rank ? dispatch_by_rank<false> : dispatch_by_expert<false>;
   builder.launch(dispatch.payload.is_common() && has_common_links(caller.self) ? common : general,
                  dispatch, routing, parcel, shape);
 }

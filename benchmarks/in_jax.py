@@ -1,0 +1,166 @@
+"""Times round trips as a JAX program makes them: on all GPUs of the host, or 8 ranks on its one."""
+
+import contextlib
+import ctypes
+import functools
+import pathlib
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_moe_comm as moe
+
+import plain_jax
+import rigs
+from cases import by_rank
+
+Array = jax.Array
+Layer = Callable[[Array, Array, Array], Array]
+Record = dict[str, Any]
+
+TOKENS = (1, 128, 4096)
+PASSES = ("forward", "both")
+
+
+def measure(shape: tuple[int, int, int], empty_call: pathlib.Path) -> Iterator[Record]:
+    is_shared = rigs.gpu_count() == 1
+    ranks = 8 if is_shared else rigs.gpu_count()
+    kind, memory = ("threads", "0.08") if is_shared else ("gpus", "0.8")
+    settings = {"PYTHONPATH": str(pathlib.Path(__file__).parent), "XLA_FLAGS": ""}
+    with contextlib.closing(
+        rigs.Rig(kind, "auto", XLA_PYTHON_CLIENT_MEM_FRACTION=memory, **settings)
+    ) as rig:
+        job = functools.partial(_time_library, shape=shape, empty_call=empty_call)
+        yield from rig.run_each(job, ranks)[0]
+    with contextlib.closing(
+        rigs.Rig("gpus", "xla", XLA_PYTHON_CLIENT_MEM_FRACTION="0.8", **settings)
+    ) as rig:
+        yield from rig.run_each(
+            functools.partial(_time_plain_jax, shape=shape, ranks=ranks), rigs.gpu_count()
+        )[0]
+
+
+def _time_library(
+    world: Any, shape: tuple[int, int, int], empty_call: pathlib.Path
+) -> list[Record]:
+    mesh = world.mesh()
+    ep = world.group(mesh, transport="auto")
+
+    def per_rank(x: Array, ids: Array, weights: Array) -> Array:
+        layout = moe.PerRank(zero_padding=False)
+        return ep.combine(*ep.dispatch(x, ids, num_experts=shape[1], layout=layout))
+
+    def ragged(x: Array, ids: Array, weights: Array) -> Array:
+        capacity = min(ep.size * ids.size, int(plain_jax.CAPACITY_FACTOR * ids.size) + 16)
+        layout = moe.Ragged(capacity, zero_padding=False)
+        return ep.combine(*ep.dispatch(x, ids, num_experts=shape[1], layout=layout), weights)
+
+    def two_empty_calls(x: Array, ids: Array, weights: Array) -> Array:
+        call = jax.ffi.ffi_call(_registered(empty_call), x, input_output_aliases={0: 0})
+        return call(call(x))
+
+    cases = [(f, t, p) for f in (per_rank, ragged) for t in TOKENS for p in PASSES]
+    records = []
+    for layer, tokens, passes in [*cases, (two_empty_calls, 1, "forward")]:
+        arguments = world.put(mesh, _draw(ep.size, tokens, shape))
+        trips = 10 if tokens > 256 else 100
+        program = by_rank(_repeated(layer, passes, trips), mesh, check_vma=False)
+        compiled = jax.jit(program).lower(*arguments).compile()
+        world.warm_up(ep, compiled, *arguments)
+        records.append(_timed(layer, tokens, passes, trips, compiled, arguments))
+        ep.check()
+        ep.reset()  # No rank loads the next program while another waits in this one.
+    return records
+
+
+def _time_plain_jax(world: Any, shape: tuple[int, int, int], ranks: int) -> list[Record]:
+    mesh, records = world.mesh(), []
+    is_shared = mesh.size == 1
+    layers = [plain_jax.padded_all_to_all, plain_jax.gather_and_scatter]
+    for layer in layers + [plain_jax.ragged_all_to_all] * (not is_shared):
+        for tokens in TOKENS:
+            arguments = world.put(mesh, _draw(ranks, tokens, shape))
+            for passes in PASSES:
+                trips = 1 if tokens > 256 else 4
+                own = _repeated(functools.partial(_routing_anew, layer, shape[1]), passes, trips)
+                program = jax.vmap(own, axis_name="ep") if is_shared else by_rank(own, mesh)
+                compiled = jax.jit(program).lower(*arguments).compile()
+                records.append(_timed(layer, tokens, passes, trips, compiled, arguments))
+    return records
+
+
+def _routing_anew(layer: Any, experts: int, x: Array, ids: Array, weights: Array) -> Array:
+    """Otherwise XLA would sort the ids once for all trips."""
+    return layer(*lax.optimization_barrier((x, ids, weights)), experts)
+
+
+@functools.cache
+def _registered(library: pathlib.Path) -> str:
+    handler = jax.ffi.pycapsule(ctypes.CDLL(str(library)).empty_call)
+    jax.ffi.register_ffi_target("empty_call", handler, platform="CUDA")
+    return "empty_call"
+
+
+@functools.cache
+def _draw(ranks: int, tokens: int, shape: tuple[int, int, int]) -> tuple[np.ndarray, ...]:
+    """The weights add up to 1, so a weighted round trip returns its tokens."""
+    (hidden, experts, top_k), rng = shape, np.random.default_rng(0)
+    ids = np.argsort(rng.random((ranks, tokens, experts), np.float32))[..., :top_k].astype(np.int32)
+    values = rng.uniform(1, 2, (ranks * tokens + hidden,)).astype(jnp.bfloat16)
+    x = np.lib.stride_tricks.sliding_window_view(values, hidden)[1:].reshape(ranks, tokens, hidden)
+    return x, ids, np.full(ids.shape, 1 / top_k, np.float32)
+
+
+def _repeated(layer: Layer, passes: str, trips: int) -> Callable[..., Any]:
+    """Each trip takes the result of the one before, so none can overlap or be left out."""
+
+    def program(x: Array, ids: Array, weights: Array) -> tuple[Array, ...]:
+        @jax.jit
+        def trip(x: Array, ids: Array, weights: Array) -> tuple[Array, ...]:
+            if passes == "forward":
+                return (layer(x, ids, weights),)
+            out, pull_back = jax.vjp(lambda x, weights: layer(x, ids, weights), x, weights)
+            return pull_back(out)
+
+        kept = []
+        for _ in range(trips):
+            x, *d_weights = trip(x, ids, weights)
+            kept += d_weights
+        return x, *kept
+
+    return program
+
+
+def _timed(
+    layer: Any, tokens: int, passes: str, trips: int, compiled: Any, arguments: Any
+) -> Record:
+    runs, times = (2 if tokens > 256 else 10), []
+    for _ in range(8):
+        start = time.perf_counter()
+        for _ in range(runs):
+            results = compiled(*arguments)
+        jax.block_until_ready(results)
+        times.append((time.perf_counter() - start) * 1e6 / (runs * trips))
+    got, sent = (np.asarray(array.addressable_data(0)) for array in (results[0], arguments[0]))
+    ratios = got[:, -16:].astype(np.float32) / sent[:, -16:].astype(np.float32)
+    # PerRank has no weights, so each trip multiplies a token by its number of ranks.
+    if not ((ratios >= 1) if layer.__name__ == "per_rank" else abs(ratios - 1) < 0.25).all():
+        raise RuntimeError(f"{layer.__name__} returned wrong tokens")
+    memory = compiled.memory_analysis()
+    return {
+        "way": layer.__name__,
+        "tokens": tokens,
+        "passes": passes,
+        "us": round(statistics.median(times[3:]), 1),  # XLA records its graphs in the first runs.
+        "mib": round(
+            (memory.temp_size_in_bytes + memory.output_size_in_bytes) / len(got) / 2**20, 1
+        ),
+        "xla_kernels": len(re.findall(r" (?:fusion|copy)\(", compiled.as_text())) / trips,
+    }
