@@ -17,7 +17,7 @@ from jax_moe_comm.nnx import MoE, Stats
 
 VOCABULARY, LENGTH, HIDDEN, INTERMEDIATE, LAYERS = 32, 16, 32, 64, 2
 SEQUENCES_PER_DEVICE, EXPERTS_PER_RANK, TOP_K = 2, 4, 2
-STEPS, LEARNING_RATE, BALANCE_WEIGHT = 30, 1e-2, 1e-2
+STEPS, LEARNING_RATE, BALANCE_WEIGHT = 12, 2e-2, 1e-2
 TOLERANCE = 1e-2  # Rounding can flip a close choice of expert, and later steps inherit that.
 
 Array = jax.Array
@@ -83,7 +83,8 @@ def train(mesh: Mesh, transport: str, num_experts: int, batches: np.ndarray) -> 
         compiled_step = jax.jit(step, out_shardings=(shardings, None), donate_argnums=0)
         by_batch = NamedSharding(mesh, P(("data", "expert")))
         losses = []
-        progress = tqdm(batches, desc=f"{dict(mesh.shape)}, transport: {', '.join(ep.transports)}")
+        print(f"mesh: {dict(mesh.shape)}, transport: {', '.join(ep.transports)}")
+        progress = tqdm(batches, unit="step")
         for tokens in progress:
             state, loss = compiled_step(state, jax.device_put(tokens, by_batch))
             losses.append(float(loss))

@@ -134,7 +134,7 @@ def test_dropless_with_one_choice_for_all_tokens_and_then_with_no_tokens():
 
 def test_weights_are_created_sharded():
     ep = cpu_group((AxisType.Explicit,) * 2)
-    layer = make(ep, param_dtype=jnp.bfloat16)
+    layer = quick_jit(lambda: make(ep, param_dtype=jnp.bfloat16))()
     for name, shape in SHAPES.items():
         weight = getattr(layer, name)[...]
         sharding = NamedSharding(ep._spec.mesh, P() if name == "router" else P("ep"))

@@ -1,9 +1,13 @@
+import contextlib
+import io
 import re
+import runpy
 
 import pytest
 
 import rigs
 
+EXAMPLES = rigs.ROOT / "examples"
 VERDICTS = {
     "train.py": "It matches one device.",
     "decode.py": "It is close to the unquantised model.",
@@ -11,8 +15,16 @@ VERDICTS = {
 }
 
 
-def check_example(name, rig_kind, transports):
-    output = rigs.run_alone(rigs.ROOT / "examples" / name, **rigs.ENVIRONMENTS[rig_kind])
+@pytest.fixture(scope="module")
+def cpu_worker():
+    """Imports and compiling take most of the time: one process, with XLA's quicker emitters."""
+    flags = rigs.ENVIRONMENTS["cpu"]["XLA_FLAGS"]
+    flags += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    with contextlib.closing(rigs.Rig("cpu", "xla", XLA_FLAGS=flags)) as worker:
+        yield worker
+
+
+def check_output(name, output, transports):
     assert f"transport: {transports}" in output
     assert VERDICTS[name] in output
     if name == "train.py":
@@ -21,10 +33,20 @@ def check_example(name, rig_kind, transports):
 
 
 @pytest.mark.parametrize("name", VERDICTS)
-def test_example_on_cpu(name):
-    check_example(name, "cpu", "xla")
+def test_example_on_cpu(name, cpu_worker):
+    path = str(EXAMPLES / name)
+
+    def job(world):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            status = runpy.run_path(path)["main"]()
+        return status, output.getvalue()
+
+    status, output = cpu_worker.run(job, rigs.RANKS)
+    assert status == 0, output
+    check_output(name, output, "xla")
 
 
 @pytest.mark.parametrize("name", VERDICTS)
 def test_example_on_gpus(name, gpu):
-    check_example(name, "gpus", "direct, stream")
+    output = rigs.run_alone(EXAMPLES / name, **rigs.ENVIRONMENTS["gpus"])
+    check_output(name, output, "direct, stream")
