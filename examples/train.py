@@ -1,5 +1,6 @@
 """Trains a small MoE language model on a (data, expert) mesh, and checks it against one device."""
 
+import math
 import sys
 from typing import Any
 
@@ -16,7 +17,7 @@ import jax_moe_comm as moe
 from jax_moe_comm.nnx import MoE, Stats
 
 VOCABULARY, LENGTH, HIDDEN, INTERMEDIATE, LAYERS = 32, 16, 32, 64, 2
-SEQUENCES_PER_DEVICE, EXPERTS_PER_RANK, TOP_K = 2, 4, 2
+MIN_BATCH, EXPERTS_PER_RANK, TOP_K = 16, 4, 2
 STEPS, LEARNING_RATE, BALANCE_WEIGHT = 12, 2e-2, 1e-2
 TOLERANCE = 1e-2  # Rounding can flip a close choice of expert, and later steps inherit that.
 
@@ -103,7 +104,8 @@ def main() -> int:
     num_experts = EXPERTS_PER_RANK * mesh.shape["expert"]
 
     # Each sequence counts up from a random token, in strides of 1 or 2.
-    rng, shape = np.random.default_rng(0), (STEPS, SEQUENCES_PER_DEVICE * devices.size, 1)
+    batch = math.ceil(MIN_BATCH / devices.size) * devices.size
+    rng, shape = np.random.default_rng(0), (STEPS, batch, 1)
     starts, strides = rng.integers(0, VOCABULARY, shape), rng.integers(1, 3, shape)
     batches = (starts + strides * np.arange(LENGTH + 1)) % VOCABULARY
 
