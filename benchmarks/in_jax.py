@@ -133,7 +133,8 @@ def _repeated(layer: Layer, passes: str, trips: int) -> Callable[..., Any]:
         for _ in range(trips):
             x, *d_weights = trip(x, ids, weights)
             kept += d_weights
-        return x, *kept
+        # Many results would make the host the limit. Ours come from the same call as `x` anyway.
+        return x, *kept[-4:]
 
     return program
 

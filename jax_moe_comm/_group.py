@@ -1,13 +1,13 @@
 """The public face of a group of ranks."""
 
 import weakref
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_moe_comm import _calls, _collectives
+from jax_moe_comm import _calls, _collectives, _slots
 from jax_moe_comm._collectives import Received
 from jax_moe_comm._errors import CommError
 from jax_moe_comm._layouts import Layout, Ragged
@@ -17,10 +17,17 @@ from jax_moe_comm._runtime import devices
 from jax_moe_comm._runtime.selection import choose_transports
 from jax_moe_comm._runtime.spec import GroupSpec
 
+Call = TypeVar("Call", bound=Callable[..., Any])
+
 _RAGGED = Ragged()
 
 # By id, since equal groups are closed one by one.
 _open_groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
+
+
+def _named(call: Call) -> Call:
+    """Shows a call's operations under its name in the JAX profiler."""
+    return jax.named_call(call, name=f"moe_{call.__name__}")
 
 
 class Group:
@@ -73,6 +80,7 @@ class Group:
         """The names of the transports in use."""
         return self._team.transports
 
+    @_named
     def dispatch(
         self,
         x: Any,
@@ -104,6 +112,7 @@ class Group:
         """
         return _calls.dispatch(self._team_for("dispatch"), x, expert_ids, num_experts, layout, wire)
 
+    @_named
     def redispatch(
         self, x: Any, route: Route, weights: jax.Array | None = None, *, wire: Any = None
     ) -> Any:
@@ -121,6 +130,7 @@ class Group:
         """
         return _calls.redispatch(self._team_for("redispatch"), x, route, weights, wire)
 
+    @_named
     def combine(
         self,
         y: jax.Array,
@@ -146,6 +156,7 @@ class Group:
         """
         return _calls.combine(self._team_for("combine"), y, route, weights, wire)
 
+    @_named
     def all_to_all_v(self, x: Any, splits: jax.Array, *, capacity: int) -> tuple[Any, Received]:
         """Sends consecutive runs of rows to ranks 0 to R - 1, where they arrive packed by source.
 
@@ -160,6 +171,7 @@ class Group:
         """
         return _collectives.all_to_all_v(self._team_for("all_to_all_v"), x, splits, capacity)
 
+    @_named
     def all_to_all_v_2d(
         self, x: Any, splits: jax.Array, *, capacity: int, align: int = 1, pad_empty: bool = False
     ) -> tuple[Any, Received]:
@@ -184,6 +196,7 @@ class Group:
         team = self._team_for("all_to_all_v_2d")
         return _collectives.all_to_all_v_2d(team, x, splits, capacity, align, pad_empty)
 
+    @_named
     def all_to_all_v_2d_inverse(self, y: Any, received: Received, *, capacity: int) -> Any:
         """Sends rows back to the ranks and the places that they came from.
 
@@ -198,6 +211,7 @@ class Group:
         team = self._team_for("all_to_all_v_2d_inverse")
         return _collectives.inverse(team, y, received, capacity)
 
+    @_named
     def all_to_all_indexed(
         self,
         x: Any,
@@ -230,6 +244,7 @@ class Group:
         send, receive = (send_indices, send_counts), (recv_indices, recv_counts)
         return _collectives.all_to_all_indexed(team, x, send, receive, capacity, wire)
 
+    @_named
     def ragged_all_to_all(
         self,
         operand: jax.Array,
@@ -263,17 +278,50 @@ class Group:
         team = self._team_for("ragged_all_to_all")
         return _collectives.ragged_all_to_all(team, operand, output, lists)
 
+    @_named
     def all_to_all(self, x: Any) -> Any:
         """`jax.lax.all_to_all(x, axis_name, 0, 0, tiled=True)`, for each array of a pytree."""
         return _collectives.all_to_all(self._team_for("all_to_all"), x)
 
+    @_named
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """The pytree `x` of rank `root`, on every rank. Its type is invariant, like `psum`'s."""
         return _collectives.broadcast(self._team_for("broadcast"), x, root)
 
+    @_named
     def put(self, x: Any, perm: Iterable[tuple[int, int]]) -> Any:
         """`jax.lax.ppermute(x, axis_name, perm)`: a rank that is no destination gets zeros."""
         return _collectives.put(self._team_for("put"), x, perm)
+
+    @_named
+    def slot_ids(self, expert_ids: jax.Array, slot_experts: jax.Array) -> jax.Array:
+        """Gives each choice one of its expert's slots, the same in every run.
+
+        Args:
+          expert_ids: integers of any shape.
+          slot_experts: `[num_slots]`, from `plan_slots` and alike on all ranks.
+
+        Returns:
+          Ids for `dispatch(..., num_experts=num_slots)`. Empty and invalid choices stay so.
+        """
+        return _slots.slot_ids(self._team_for("slot_ids"), expert_ids, slot_experts)
+
+    @_named
+    def move_experts(
+        self, weights: Any, slot_experts: jax.Array, old_slot_experts: jax.Array | None = None
+    ) -> Any:
+        """Copies experts' weights to their slots. The gradients of an expert's copies add up.
+
+        Args:
+          weights: a pytree of arrays `[this rank's old slots, ...]`.
+          slot_experts: `[num_slots]`, from `plan_slots` and alike on all ranks.
+          old_slot_experts: the plan that `weights` follow now. None means expert `e` in slot `e`.
+
+        Returns:
+          Arrays `[num_slots / R, ...]` with the structure of `weights`.
+        """
+        team = self._team_for("move_experts")
+        return _slots.move_experts(team, weights, slot_experts, old_slot_experts)
 
     def check(self) -> None:
         """Waits for this process's queued work, and raises `CommError` if the group has failed."""

@@ -113,6 +113,8 @@ CALLS = [
     (TypeError, "perm must list", lambda ep: ep.put(X, [0, 1])),
     (ValueError, "rank in perm must be from 0 to 3", lambda ep: ep.put(X, [(0, 4)])),
     (ValueError, "perm must not repeat", lambda ep: ep.put(X, [(0, 1), (2, 1)])),
+    (ValueError, r"slot_experts .* 4 ranks.* \(5,\)", lambda ep: ep.slot_ids(IDS, IDS[:, 0])),
+    (ValueError, r"weights .*\[1, ...\]", lambda ep: ep.move_experts(X, IDS[:4, 0], IDS[:4, 0])),
     (TypeError, "route must be the Route", lambda ep: ep.combine(X, IDS)),
     (ValueError, r"y .*\[40, ...\].* \(5, 8\)", lambda ep: ep.combine(X, route_of(ep))),
     (TypeError, "y must have a float dtype", lambda ep: ep.combine(*dispatch(ep, IDS))),

@@ -255,6 +255,7 @@ def test_a_broadcast_is_invariant(rig):
     assert_same(dx, np.pad(ct, ((1, 1), (0, 0))))
 
 
+@pytest.mark.rigs("xla", "processes", "gpus")  # Eager calls load programs, which threads cannot.
 def test_eager_calls_and_their_transposes(rig):
     rng = np.random.default_rng(28)
     splits, x = draw_splits(rng, 2, 1, 12), draw(rng, (2, 12, 5))

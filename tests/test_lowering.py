@@ -180,3 +180,14 @@ def test_row_collectives_and_their_gradients_lower_for_256_ranks(transport):
         return jax.vjp(all_of_them, x)[1](x)
 
     assert bool(custom_calls(lower_collective(calls, transport, 256))) == (transport != "xla")
+
+
+def test_calls_carry_their_names():
+    mesh = AbstractMesh((2,), ("ep",))
+    ep = moe.Group(mesh, "ep", transport="direct")
+    mapped = jax.shard_map(
+        lambda x: ep.put(ep.all_to_all(x), []), mesh=mesh, in_specs=P("ep"), out_specs=P("ep")
+    )
+    x = jax.ShapeDtypeStruct((4,), jnp.float32, sharding=NamedSharding(mesh, P("ep")))
+    text = jax.jit(mapped).trace(x).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
+    assert {"moe_all_to_all", "moe_put"} <= set(re.findall(r"(moe_\w+)/", text))

@@ -108,6 +108,7 @@ def test_without_check_vma(rig):
     check_like_dense(rig, TRANSFORMS["grad"], check_vma=False)
 
 
+@pytest.mark.rigs("xla", "processes", "gpus")  # Eager calls load programs, which threads cannot.
 def test_eager(rig):
     x, ids, weights = inputs()
     assert_close(

@@ -28,11 +28,11 @@ def _row_positions(primitive: Primitive, operands: int, params: dict[str, Any]) 
         return range(1, operands)
     if primitive is shuffle_p:
         return range(1)
+    if primitive in (ops.overwrite_p, ops.gather_written_p):
+        return range(first + 1, operands)
     if primitive is ops.copy_p:
         return range(first, operands)
-    if primitive in (ops.gather_tangent_p, ops.overwrite_p, ops.gather_written_p) or params.get(
-        "dots"
-    ):
+    if primitive is ops.gather_tangent_p or params.get("dots"):
         return range(0)
     return range(first, first + 1)
 
@@ -51,10 +51,12 @@ def _batch(
         return results, [0] * len(results)
 
     stacked = {i: jnp.moveaxis(operands[i], dim, 1) for i, dim in batched.items()}
+    if primitive is ops.overwrite_p:  # Both of its matrices go into its one result.
+        stacked = {i: stacked.get(i, jnp.repeat(operands[i][:, None], axis.size, 1)) for i in rows}
     results = list(bind({i: lax.collapse(x, 1, 3) for i, x in stacked.items()}))
     result_dims: list[int | None] = [None] * len(results)
     for i, x in stacked.items():
-        result = i - rows.stop  # Counted from the end.
+        result = max(i - rows.stop, -len(results))  # Counted from the end.
         results[result] = results[result].reshape(len(results[result]), *x.shape[1:])
         result_dims[result] = 1
     return results, result_dims

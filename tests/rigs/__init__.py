@@ -39,7 +39,12 @@ _GPU = {
     "JAX_PLATFORMS": "cuda",
     "XLA_FLAGS": "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0",
 }
-_CPU = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+# Compiling is most of the time that these tests take, and this makes it a third.
+_CPU = {
+    "JAX_PLATFORMS": "cpu",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+}
 ENVIRONMENTS = {
     "cpu": _CPU | {"JAX_NUM_CPU_DEVICES": str(RANKS)},
     "hosts": _CPU | {"JAX_NUM_CPU_DEVICES": str(RANKS // 2)},
@@ -54,7 +59,7 @@ ENVIRONMENTS = {
     "threads": _GPU
     | {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # For the default client, which goes unused.
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.005",
         "CUDA_MODULE_LOADING": "EAGER",
         "CUDA_DEVICE_MAX_CONNECTIONS": "32",
     },
