@@ -20,7 +20,7 @@ from jax_moe_comm._plan import WIRES
 try:
     from flax import nnx
 except ModuleNotFoundError as error:
-    error.add_note('jax_moe_comm.nnx needs Flax: pip install "jax-moe-comm[flax]"')
+    error.add_note("jax_moe_comm.nnx needs Flax, which the flax extra installs")
     raise
 
 __all__ = ["MoE", "Stats"]

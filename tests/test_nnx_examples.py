@@ -15,15 +15,6 @@ VERDICTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def cpu_worker():
-    """Imports and compiling take most of the time: one process, with XLA's quicker emitters."""
-    flags = rigs.ENVIRONMENTS["cpu"]["XLA_FLAGS"]
-    flags += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
-    with contextlib.closing(rigs.Rig("cpu", "xla", XLA_FLAGS=flags)) as worker:
-        yield worker
-
-
 def check_output(name, output, transports):
     assert f"transport: {transports}" in output
     assert VERDICTS[name] in output
@@ -32,8 +23,9 @@ def check_output(name, output, transports):
         assert last < first / 2
 
 
+@pytest.mark.rigs("cpu")
 @pytest.mark.parametrize("name", VERDICTS)
-def test_example_on_cpu(name, cpu_worker):
+def test_example_on_cpu(name, rig):
     path = str(EXAMPLES / name)
 
     def job(world):
@@ -41,7 +33,7 @@ def test_example_on_cpu(name, cpu_worker):
             status = runpy.run_path(path)["main"]()
         return status, output.getvalue()
 
-    status, output = cpu_worker.run(job, rigs.RANKS)
+    status, output = rig.run(job, rigs.RANKS)
     assert status == 0, output
     check_output(name, output, "xla")
 

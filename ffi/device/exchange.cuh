@@ -222,6 +222,13 @@ class Exchange {
     return false;
   }
 
+  // Takes over the verdict of a peer that quit in this call or an earlier one.
+  __device__ bool adopt_quit(int peer) const {
+    Verdict verdict{load_relaxed(from(peer).quit)};
+    if (verdict.word == 0 || verdict.epoch() > epoch()) return false;
+    return !fail(verdict.cause(), verdict.culprit());
+  }
+
   // Whether a wait for `peer` should go on: nothing has failed, and there is time left.
   __device__ bool has_patience(Stopwatch& watch, int peer, Cause if_late) const {
     return is_worth_waiting(call_, watch.elapsed_ns(), peer, if_late);
@@ -388,13 +395,6 @@ class Exchange {
         limit_ns += kHeldUpNs;
     }
     return waited_ns <= limit_ns || exchange.fail(if_late, peer);
-  }
-
-  // Takes over the verdict of a peer that quit in this call or an earlier one.
-  __device__ bool adopt_quit(int peer) const {
-    Verdict verdict{load_relaxed(from(peer).quit)};
-    if (verdict.word == 0 || verdict.epoch() > epoch()) return false;
-    return !fail(verdict.cause(), verdict.culprit());
   }
 
   // This rank's own shares are awaited even after a failure, since they may still be writing.

@@ -15,6 +15,7 @@ NB_MODULE(_jax_moe_comm_nvshmem, module) {
   using namespace moe;
   nb::class_<Session>(module, "Session")
       .def_static("make_id", Session::make_id, ReleasesGil())
+      .def_static("require_room", Session::require_room, ReleasesGil())
       .def(nb::init<int, const std::vector<uint8_t>&, int, int>(), ReleasesGil())
       .def("allocate", &Session::allocate, ReleasesGil())
       .def("release", &Session::release, ReleasesGil())

@@ -25,6 +25,17 @@ std::vector<uint8_t> Session::make_id() {
   return {bytes, bytes + sizeof(id)};
 }
 
+void Session::require_room(int device, size_t bytes) {
+  constexpr size_t kHeapStep = size_t{512} << 20;  // Unless NVSHMEM_CUMEM_GRANULARITY is set.
+  DeviceScope scope(device);
+  size_t free, total;
+  check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+  if (free >= bytes + kHeapStep) return;
+  throw std::runtime_error("allocating a workspace of " + std::to_string(bytes) +
+                           " bytes in NVSHMEM's heap needs " + std::to_string(bytes + kHeapStep) +
+                           " bytes outside XLA's pool, but " + std::to_string(free) + " are free");
+}
+
 Session::Session(int device, const std::vector<uint8_t>& id, int address, int size)
     : device_(device) {
   DeviceScope scope(device);

@@ -13,6 +13,8 @@ namespace moe {
 class Session {
  public:
   static std::vector<uint8_t> make_id();
+  // NVSHMEM ends the process if its heap cannot grow, so this comes before all that may grow it.
+  static void require_room(int device, size_t bytes);
   Session(int device, const std::vector<uint8_t>& id, int address, int size);
 
   uintptr_t allocate(size_t bytes) const;

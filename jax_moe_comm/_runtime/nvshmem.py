@@ -39,9 +39,9 @@ _sessions: list[_Session] = []  # At most one: NVSHMEM cannot start again among 
 def settings(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables to add to `environment` before NVSHMEM starts."""
     wanted = {own: environment[nccl] for own, nccl in _NCCL_NAMES.items() if nccl in environment}
-    if cards := wanted.pop("NVSHMEM_HCA_LIST", None):  # noqa: SIM102
-        if "NVSHMEM_HCA_PE_MAPPING" not in environment:  # The list would override it.
-            wanted["NVSHMEM_HCA_LIST"] = cards.replace("=", "")  # NVSHMEM's names are all exact.
+    cards = wanted.pop("NVSHMEM_HCA_LIST", None)
+    if cards and "NVSHMEM_HCA_PE_MAPPING" not in environment:  # The list would override it.
+        wanted["NVSHMEM_HCA_LIST"] = cards.replace("=", "")  # NVSHMEM's names are all exact.
     if environment.get("NCCL_IB_DISABLE", "0") != "0":
         wanted["NVSHMEM_REMOTE_TRANSPORT"] = "none"
     wanted["NVSHMEM_DISABLE_NCCL"] = "1"  # It serves only collectives, which go unused.
@@ -50,8 +50,10 @@ def settings(environment: Mapping[str, str]) -> dict[str, str]:
 
 def connect(bootstrap: Bootstrap, member: Member) -> None:
     """Collective. NVSHMEM's own waits have no deadline, so each follows a round that has one."""
+    device, size = member.device.local_hardware_id, member.endpoint.workspace_bytes()
+    bootstrap.run_everywhere(lambda: library("nvshmem").Session.require_room(device, size))
     if not any(bootstrap.run_everywhere(lambda: bool(_sessions)).values()):
-        _start(bootstrap, member.device.local_hardware_id)
+        _start(bootstrap, device)
 
     def list_closed() -> list[bool]:
         if not _sessions or _sessions[0].processes != bootstrap.processes:
@@ -68,7 +70,7 @@ def connect(bootstrap: Bootstrap, member: Member) -> None:
             if all(closed):
                 session.native.release(workspace.address)
                 session.workspaces.remove(workspace)
-        address = session.native.allocate(member.endpoint.workspace_bytes())
+        address = session.native.allocate(size)
         session.workspaces.append(_Workspace(address, member.endpoint))
         pes = [session.processes.index(peer["process"]) for peer in member.team]
         member.endpoint.connect(address, pes)

@@ -89,6 +89,23 @@ def test_a_late_rank_writes_nothing_and_reset_mends_the_group(rig):
         assert after == "no error"
 
 
+def test_a_late_rank_fails_even_if_all_its_rows_have_come(rig):
+    def job(world):
+        mesh = world.mesh()
+        ep = world.group(mesh, timeout=TIMEOUT)
+        x = world.put(mesh, X[:, :RANKS])
+        program = lined_up(ep, jax.jit(by_rank(ep.all_to_all, mesh)), x)
+        world.call(ep, program, x)
+        time.sleep((TIMEOUT + 1.5) * (world.process == CULPRIT))
+        outcome = own(program(x)), world.complaint(ep)
+        ep.reset()
+        return outcome
+
+    for rank, (out, complaint) in enumerate(rig.run_each(job, RANKS)):
+        assert np.isnan(out).all()
+        assert complaint.startswith(f"all_to_all failed on rank {rank}: rank 1 did not make")
+
+
 def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
     def job(world):
         mesh = world.mesh()

@@ -1,6 +1,5 @@
 """Making, closing and dropping groups hangs nothing and leaves nothing behind."""
 
-import contextlib
 import ctypes
 import gc
 import os
@@ -111,16 +110,12 @@ def test_a_workspace_that_does_not_fit(own_rig):
     def job(world):
         mesh = world.mesh()
         world.group(mesh)
-        cuda, size, complaint = driver(), 1 << 36, "no error"
+        cuda, size = driver(), 1 << 36
         while size >= 4 << 20:
             if cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)) != 0:
                 size //= 2
-        with contextlib.ExitStack() as groups:
-            try:
-                for timeout in range(30, 60):  # NVSHMEM's heap has some room left.
-                    groups.enter_context(world.group(mesh, timeout=timeout))
-            except moe.CommError as error:
-                complaint = str(error)
-        return complaint
+        with pytest.raises(moe.CommError) as raised:
+            world.group(mesh, timeout=30)
+        return str(raised.value)
 
     assert re.search(r"allocating a workspace of \d{7,} bytes", own_rig(1).run(job, 1))

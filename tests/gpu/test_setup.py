@@ -46,7 +46,7 @@ def test_any_allocator_streams(gpu, allocator):
     )
     assert "transport: stream\n" in output
     assert "It matches the dense layer." in output
-    assert "('stream', 'xla')" in output
+    assert re.search(r"\('stream', ('nvshmem', )?'xla'\)", output)
     assert "transport='direct' cannot work here: XLA's GPU memory is not one preallocated" in output
 
 

@@ -48,7 +48,7 @@ _CPU = {
 ENVIRONMENTS = {
     "cpu": _CPU | {"JAX_NUM_CPU_DEVICES": str(RANKS)},
     "hosts": _CPU | {"JAX_NUM_CPU_DEVICES": str(RANKS // 2)},
-    "gpus": _GPU | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"},
+    "gpus": _GPU | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"},
     "processes": _GPU
     | {
         "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.005",

@@ -252,6 +252,9 @@ class Conveyor {
       channel.await(__ballot_sync(kAllLanes, channel.has_peer()),
                     manifest(channel.inbox(), batch).head, flag, if_absent);
     }
+    // A late rank fails even if all its rows came before its peers gave up.
+    int peer = channel.rank_of(channel.has_peer() ? lane_id() : 0);
+    uint64_t quit = batch == 0 ? load_relaxed(exchange_.from(peer).quit) : 0;
     Stopwatch watch;
     unsigned misses = 0;
     arriving_ = 0;
@@ -298,6 +301,7 @@ class Conveyor {
       }
       first += count;
     }
+    if (__any_sync(kAllLanes, quit != 0 && exchange_.adopt_quit(peer))) channel.fail();
     announced_ = arriving_;
     __syncwarp();
   }
