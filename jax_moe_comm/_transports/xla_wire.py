@@ -69,8 +69,18 @@ def _divide(values: Array, scales: Array | float) -> Array:
     """A scale that is zero or subnormal gives zero, and a value that is not finite gives NaN."""
     # XLA would multiply by the reciprocal of a constant or a broadcast, which rounds otherwise.
     divisors = lax.optimization_barrier(jnp.broadcast_to(jnp.float32(scales), values.shape))
-    quotients = jnp.where(divisors >= jnp.finfo(jnp.float32).tiny, values / divisors, 0)
+    quotients = jnp.where(
+        divisors >= jnp.finfo(jnp.float32).tiny,
+        lax.platform_dependent(values, divisors, cuda=_divide_in_float64, default=lax.div),
+        0,
+    )
     return jnp.where(jnp.isfinite(values), quotients, jnp.nan)
+
+
+def _divide_in_float64(values: Array, divisors: Array) -> Array:
+    """On GPUs, XLA's float32 division is up to two places off."""
+    with jax.enable_x64(True):
+        return (values.astype(jnp.float64) / divisors.astype(jnp.float64)).astype(jnp.float32)
 
 
 def _round(values: Array, dtype: DTypeLike) -> Array:

@@ -106,6 +106,7 @@ def test_a_late_rank_fails_even_if_all_its_rows_have_come(rig):
         assert complaint.startswith(f"all_to_all failed on rank {rank}: rank 1 did not make")
 
 
+@pytest.mark.alone
 def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
     def job(world):
         mesh = world.mesh()
@@ -135,6 +136,7 @@ def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
             assert seconds < 2 * TIMEOUT + 1
 
 
+@pytest.mark.alone
 @pytest.mark.rigs("processes")
 @pytest.mark.parametrize("call", ["dispatch", "combine"])
 @pytest.mark.parametrize("when", ["before", "during"])

@@ -297,5 +297,6 @@ def test_compute_sanitizer_is_clean(own_rig, tmp_path, tool):
     logs = [log.read_text() for log in tmp_path.glob("*.log")]
     assert len(logs) == 2
     for log in logs:
-        assert re.search(r"SUMMARY: 0 (errors|hazards)", log), log[:6000]
+        # Findings are printed as they come. A worker that dies as it exits leaves no summary.
+        assert re.fullmatch(r"=+ COMPUTE-SANITIZER\n(=+ \w+ SUMMARY: 0 .*\n)?", log), log[:6000]
     jax.tree.map(assert_same, results, expected)
