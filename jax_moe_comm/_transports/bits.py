@@ -20,13 +20,26 @@ def to_bits(matrix: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(matrix, jnp.dtype(f"uint{max(bits, 8)}"))
 
 
-def poisoned_unless(is_sound: jax.Array, matrix: jax.Array) -> jax.Array:
-    """What a failed call returns: NaN floats, and zeros of everything else."""
-    poison = jnp.nan if jnp.issubdtype(matrix.dtype, jnp.floating) else 0
-    return jnp.where(is_sound, matrix, jnp.array(poison, matrix.dtype)) if matrix.size else matrix
-
-
 def from_bits(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     if dtype == jnp.bool_:
         return matrix != 0
     return lax.collapse(lax.bitcast_convert_type(matrix, dtype), 1)
+
+
+def poisoned_unless(is_sound: jax.Array, matrix: jax.Array) -> jax.Array:
+    """What a failed call returns: NaN floats, and zeros of everything else."""
+    if not matrix.size:
+        return matrix
+    if jnp.issubdtype(matrix.dtype, jnp.floating):
+        return _nan_unless(is_sound, matrix)
+    return jnp.where(is_sound, matrix, jnp.zeros_like(matrix))
+
+
+@jax.custom_jvp
+def _nan_unless(is_sound: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Selects among bits, because CPUs widen narrow floats to select, which changes their NaNs."""
+    nans = jnp.full(matrix.shape, jnp.nan, matrix.dtype)
+    return from_bits(jnp.where(is_sound, to_bits(matrix), to_bits(nans)), matrix.dtype)
+
+
+_nan_unless.defjvps(None, lambda tangent, _, is_sound, matrix: jnp.where(is_sound, tangent, 0))

@@ -37,14 +37,14 @@ class Codec:
         sizes = jnp.where(jnp.isfinite(values), abs(values), 0).max(2, keepdims=True)
         if self.wire == "fp8":
             scales = _divide(sizes, _largest(_E4M3))
-            return _join(scales, _round(_divide(values, scales), _E4M3))
+            return _join(scales, _round(_divide(values, scales), _E4M3).astype(_E4M3))
         row_scales = _divide(sizes.max(1, keepdims=True), _largest(_E4M3) * _largest(_E2M1))
         scales = _round(_divide(_divide(sizes, _largest(_E2M1)), row_scales), _E4M3)
-        quotients = _divide(values, scales.astype(jnp.float32) * row_scales)
-        codes = _round(jnp.where(jnp.isnan(quotients), _largest(_E2M1), quotients), _E2M1)
+        quotients = _divide(values, scales * row_scales)
+        codes = _to_e2m1(jnp.where(jnp.isnan(quotients), _largest(_E2M1), quotients))
         # e2m1 has no NaN, so the block's scale has to say it.
         scales = jnp.where(jnp.isfinite(values).all(2, keepdims=True), scales, jnp.nan)
-        return _join(row_scales, scales, codes)
+        return _join(row_scales, scales.astype(_E4M3), codes)
 
     def restore(self, packed: Array) -> Array:
         if self.wire is None:
@@ -56,7 +56,7 @@ class Codec:
         else:
             row_scales, scales, codes = jnp.split(packed, [4, 4 + blocks], axis=1)
             steps = _floats(scales, _E4M3, blocks) * _floats(row_scales, jnp.float32, 1)
-            values = _floats(codes, _E2M1, blocks)
+            values = _from_e2m1(codes).reshape(len(codes), blocks, -1)
             values = jnp.where(values == 0, values, values * steps)  # Also beside a NaN.
         return lax.collapse(values, 1)[:, : self.width].astype(self.dtype)
 
@@ -80,7 +80,9 @@ def _divide(values: Array, scales: Array | float) -> Array:
 def _divide_in_float64(values: Array, divisors: Array) -> Array:
     """On GPUs, XLA's float32 division is up to two places off."""
     with jax.enable_x64(True):
-        return (values.astype(jnp.float64) / divisors.astype(jnp.float64)).astype(jnp.float32)
+        # LLVM would narrow a plain quotient again. This one is still close enough to round alike.
+        reciprocals = 1 / divisors.astype(jnp.float64)
+        return (values.astype(jnp.float64) * reciprocals).astype(jnp.float32)
 
 
 def _round(values: Array, dtype: DTypeLike) -> Array:
@@ -88,12 +90,25 @@ def _round(values: Array, dtype: DTypeLike) -> Array:
     info = jnp.finfo(dtype)
     values = jnp.clip(values, -_largest(dtype), _largest(dtype))
     subnormal_step = float(info.smallest_subnormal)
-    rounded = jnp.where(
+    return jnp.where(
         abs(values) < float(info.smallest_normal),
         jnp.rint(values / subnormal_step) * subnormal_step,
         lax.reduce_precision(values, exponent_bits=8, mantissa_bits=info.nmant),
     )
-    return rounded.astype(dtype)
+
+
+def _to_e2m1(values: Array) -> Array:
+    """Two codes to a byte. Some of XLA's CPU emitters cannot bitcast 4-bit floats in a fusion."""
+    sizes = abs(_round(values, _E2M1))
+    codes = jnp.minimum(jnp.minimum(2 * sizes, sizes + 2), 7) + 8 * jnp.signbit(values)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).astype(jnp.uint8)
+
+
+def _from_e2m1(packed: Array) -> Array:
+    codes = jnp.stack([packed & 15, packed >> 4], axis=-1)
+    steps = (codes & 7).astype(jnp.float32)
+    sizes = jnp.maximum(jnp.maximum(steps / 2, steps - 2), 2 * steps - 8)
+    return jnp.where(codes < 8, sizes, -sizes)
 
 
 def _join(*parts: Array) -> Array:
