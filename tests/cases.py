@@ -6,6 +6,11 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 
+def any_bits(rng, shape, dtype):
+    """With NaNs of every kind and negative zeros, which arithmetic would change."""
+    return rng.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
+
+
 def draw_ids(rng, ranks, tokens, top_k, experts, style="distinct"):
     shape = (ranks, tokens, top_k)
     if style == "distinct":

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import oracle
 from cases import (
+    any_bits,
     assert_close,
     assert_same,
     assert_same_bits,
@@ -20,11 +21,6 @@ from cases import (
     draw_splits,
     run,
 )
-
-
-def any_bits(rng, shape, dtype):
-    """With NaNs of every kind and negative zeros, which arithmetic would change."""
-    return rng.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
 
 
 def check_splits(rig, splits, tokens, capacity, width=24, dtype=jnp.bfloat16, x64=False, **padding):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracle
-from cases import assert_same, by_rank, draw, draw_indexed, run
+from cases import any_bits, assert_same, assert_same_bits, by_rank, draw, draw_indexed, run
 
 
 def expected_rows(x, lists, capacity, wire=None):
@@ -40,6 +40,16 @@ def test_rows_and_their_gradient(rig, ranks, tokens, capacity, entries):
     for source, destination in oracle.indexed_moves(*lists):
         sums[source] += ct[destination].astype(np.float32)
     assert_same(dx, sums.astype(x.dtype))
+
+
+def test_every_bit_pattern_arrives(rig):
+    rng = np.random.default_rng(15)
+    lists, x = draw_indexed(rng, 2, 8, 20, 16), any_bits(rng, (2, 8, 512), jnp.bfloat16)
+
+    def calls(ep, x, lists):
+        return ep.all_to_all_indexed(x, *lists, capacity=20)
+
+    assert_same_bits(run(rig, calls, x, lists), expected_rows(x, lists, 20))
 
 
 def test_wire_jvp_and_vmap(rig):

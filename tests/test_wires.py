@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_moe_comm import PerExpert, PerRank, Ragged
+from jax_moe_comm._transports import xla_wire
 
 import oracle
 from cases import assert_close, assert_same, draw, draw_ids, run
@@ -122,3 +123,8 @@ def test_derivatives_are_not_quantised_and_batches_do_not_mix(rig, rng):
     assert_same(dy, routing.scatter(ct, weights))
     assert_close(dw, routing.dots(ct, y))
     assert_same(batched, routing.scatter(x, wire="nvfp4"))
+
+
+def test_the_quotients_meant_for_gpus_are_correctly_rounded(rng):
+    values, divisors = uneven(rng, (2, 1 << 20), np.float32)
+    assert_same(jax.jit(xla_wire._divide_in_float64)(values, divisors), values / divisors)
