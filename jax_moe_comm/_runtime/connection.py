@@ -35,12 +35,11 @@ class Connection:
             raise
 
     def check(self) -> None:
+        self._raise_if_failed()  # Queues nothing on a context that a trap may have ended.
         try:
             self._drain()
         finally:  # After a trap the wait raises too, but without the reason.
-            for endpoint in self.endpoints.values():
-                if complaint := endpoint.complaint():
-                    raise CommError(complaint)
+            self._raise_if_failed()
 
     def reset(self) -> None:
         def settle() -> None:
@@ -119,6 +118,11 @@ class Connection:
             links=links,
             pool=devices.memory_pool(device) or (0, 0),
         )
+
+    def _raise_if_failed(self) -> None:
+        for endpoint in self.endpoints.values():
+            if complaint := endpoint.complaint():
+                raise CommError(complaint)
 
     def _drain(self) -> None:
         devices.drain(self._local.values())

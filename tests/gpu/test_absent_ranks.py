@@ -170,7 +170,7 @@ def test_a_killed_rank(own_rig, when, call):
         [0, 2], rig.run_each(job, RANKS, CULPRIT), strict=True
     ):
         assert complaint == f"{call} failed on rank {rank}: rank 1 {fault} within 2 s"
-        assert seconds < TIMEOUT + (30 if traps else 1)  # The driver is slow to end a context.
+        assert seconds < TIMEOUT + (30 if traps else 1)  # XLA looks for dead contexts every 5 s.
         if traps:
             assert results is None
         elif call == "dispatch":
