@@ -140,7 +140,9 @@ def test_ragged_all_to_all(rig, ranks, slices, overlap):
         out, pull_back = jax.vjp(exchange, x, base)
         return out, *pull_back(ct), exchange(*tags)
 
-    out, dx, d_base, moved_tags = run(rig, calls, x, base, ct, tags, lists)
+    # The thread rig's warm-up cannot reach the loop of turns, to load its graph.
+    graphs = not (rig.kind == "threads" and overlap and slices >= 20)
+    out, dx, d_base, moved_tags = run(rig, calls, x, base, ct, tags, lists, graphs=graphs)
     moves = oracle.ragged_moves(*lists[:3])
     assert_same(out, oracle.moved(x, moves, base))
     assert_same(moved_tags, oracle.moved(tags[0], moves, tags[1]))

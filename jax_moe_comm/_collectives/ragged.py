@@ -114,14 +114,14 @@ def ragged_all_to_all(team: Team, operand: Any, output: Any, lists: dict[str, An
         is_due = is_written & (layer_of_row >= first) & (layer_of_row < first + columns)
         layers = first + jnp.arange(columns, dtype=jnp.int32)
         send_due = functools.partial(send_layers, layers, is_due)
-        # A call that failed has heard a depth of 0, and still has to send, to poison its result.
-        return lax.cond(first < jnp.maximum(depth, 1), send_due, lambda base: base, base), None
+        return lax.cond(first < depth, send_due, lambda base: base, base), None
 
     def send_in_turns(base: Array) -> Array:
         # A loop that stopped at the depth could not be transposed.
         return lax.scan(take_turn, base, jnp.arange(0, count, columns, dtype=jnp.int32))[0]
 
-    result = lax.cond(depth == 1, send_disjoint, send_in_turns, base)
+    # A call that failed has heard a depth of 0, and still has to send, which poisons its result.
+    result = lax.cond(depth <= 1, send_disjoint, send_in_turns, base)
     return target.from_matrix(result, (len(base),))
 
 
