@@ -7,17 +7,32 @@
 
 namespace moe {
 
+// How a load of 16 bytes treats the caches. docs/performance.md has what each choice gains.
+enum class Caching {
+  kReadOnce,  // Its line is the first to go, which spares the plan and unread rows.
+  kL2Only,
+  kOrdinary,
+};
+
 template <class Word>
-__device__ __forceinline__ Word load_word(const Word* from) {
+__device__ __forceinline__ Word load_word(const Word* from, Caching) {
   return *from;
 }
 
-// Rows are read once, so they should not push the plan out of L1.
-__device__ __forceinline__ uint4 load_word(const uint4* from) {
+__device__ __forceinline__ uint4 load_word(const uint4* from, Caching caching) {
   uint4 word;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-               : "l"(from));
+#define MOE_LOAD(qualifier)                                             \
+  asm volatile("ld.global" qualifier ".v4.u32 {%0, %1, %2, %3}, [%4];"  \
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w) \
+               : "l"(from))
+  if (caching == Caching::kReadOnce) {
+    MOE_LOAD(".L1::no_allocate");
+  } else if (caching == Caching::kL2Only) {
+    MOE_LOAD(".cg");
+  } else {
+    MOE_LOAD("");
+  }
+#undef MOE_LOAD
   return word;
 }
 
@@ -40,11 +55,12 @@ struct Piece {
     return int((index * 32 + lane_id()) * sizeof(Word)) < bytes_of(bytes_left);
   }
 
-  __device__ __forceinline__ void load(const char* from, int64_t bytes_left) {
+  __device__ __forceinline__ void load(const char* from, int64_t bytes_left,
+                                       Caching caching = Caching::kReadOnce) {
     const Word* first = reinterpret_cast<const Word*>(from) + lane_id();
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      words[i] = holds(i, bytes_left) ? load_word(first + i * 32) : Word{};
+      words[i] = holds(i, bytes_left) ? load_word(first + i * 32, caching) : Word{};
     }
   }
 
@@ -53,19 +69,6 @@ struct Piece {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if (holds(i, bytes_left)) store_word(first + i * 32, words[i]);
-    }
-  }
-
-  // Like store(), but its lines are the first to leave the L2 cache.
-  __device__ __forceinline__ void store_streaming(char* to, int64_t bytes_left) const {
-    if constexpr (sizeof(Word) < 16) {
-      store(to, bytes_left);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        if (holds(i, bytes_left))
-          __stcs(reinterpret_cast<Word*>(to) + i * 32 + lane_id(), words[i]);
-      }
     }
   }
 

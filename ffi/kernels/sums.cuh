@@ -55,7 +55,7 @@ class Total {
 };
 
 // A warp's list of the rows that it adds up next, in the order in which they are added.
-template <class F, int kRowsInFlight = 3>
+template <class F, int kRowsInFlight = 3, Caching kCaching = Caching::kReadOnce>
 class Terms {
  public:
   using Sum = typename F::Sum;
@@ -86,7 +86,7 @@ class Terms {
       RowPiece pieces[kRowsInFlight];
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
-        if (first + i < count_) pieces[i].load(row(first + i) + offset, bytes_left);
+        if (first + i < count_) pieces[i].load(row(first + i) + offset, bytes_left, kCaching);
       }
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {

@@ -164,6 +164,27 @@ def test_large_batches_back_to_back(rig):
     jax.tree.map(assert_same, mixed, [routing.scatter(x[0], wire="fp8"), expected[1]])
 
 
+@pytest.mark.rigs("threads-direct")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("layout", [moe.PerRank(), moe.Ragged(2000)], ids=repr)
+def test_a_combine_too_large_for_the_cache(rig, layout, dtype):
+    """From 48 MiB of rows on, it has a kernel of its own."""
+    rng = np.random.default_rng(37)
+    ids = draw_ids(rng, 2, 600, 3, EXPERTS, "messy")
+    weights = None if isinstance(layout, moe.PerRank) else draw(rng, ids.shape)
+    # Repeated columns keep the oracle quick. Their period divides no piece of a row.
+    x, repeats = draw(rng, (2, 600, 101), dtype), 416 // np.dtype(dtype).itemsize
+    routing = oracle.Routing(ids, EXPERTS, layout)
+
+    def calls(ep, x, ids, weights):
+        sent = ep.dispatch(jnp.tile(x, repeats), ids, num_experts=EXPERTS, layout=layout)
+        assert sent[0].nbytes > 48 << 20
+        return ep.combine(*sent, weights)
+
+    expected = routing.gather(routing.scatter(x), weights)
+    assert_same(run(rig, calls, x, ids, weights), np.tile(expected, repeats))
+
+
 def test_two_groups_at_once(rig):
     rng = np.random.default_rng(33)
     ids, x = draw_ids(rng, 4, 30, 2, 6, "messy"), draw(rng, (4, 30, 136))

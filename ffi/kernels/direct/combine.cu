@@ -10,13 +10,23 @@ constexpr int kYSlot = kFirstFreeSlot;
 constexpr int kStagingSlot = kFirstFreeSlot + 1;
 constexpr int kWeightsSlot = kFirstFreeSlot + 2;
 
-// A larger result would leave the L2 cache before it is read anyway.
-constexpr int64_t kCachedBytes = 24 << 20;
+// Each has kernels of its own, since all of them are short of registers.
+enum class Variant { kPulling, kStaging, kLargePulling, kLargeStaging, kQuantising };
 
-// The codec's calls cost registers, so kernels that quantise are separate, with fewer rows in
-// flight.
-template <class F, bool kQuantises>
-using TermsFor = Terms<F, kQuantises ? 2 : 3>;
+MOE_HOST_DEVICE constexpr bool may_stage(Variant variant) {
+  return variant != Variant::kPulling && variant != Variant::kLargePulling;
+}
+
+// Whether the rows are too many for the L2 cache.
+MOE_HOST_DEVICE constexpr bool is_large(Variant variant) {
+  return variant == Variant::kLargePulling || variant == Variant::kLargeStaging;
+}
+
+// The codec's calls leave registers for fewer rows in flight. Dropping what has been read keeps
+// unread rows in the cache, but where few of them can be there it only makes memory slower.
+template <class F, Variant kVariant>
+using TermsFor = Terms<F, kVariant == Variant::kQuantising ? 2 : 3,
+                       is_large(kVariant) ? Caching::kOrdinary : Caching::kReadOnce>;
 
 __device__ int64_t staging_offset(const Combine& combine, int ranks, int source, int token,
                                   int leading_row) {
@@ -24,9 +34,10 @@ __device__ int64_t staging_offset(const Combine& combine, int ranks, int source,
   return row * combine.staged_row_bytes();
 }
 
-template <class F, bool kQuantises>
+template <class F, Variant kVariant>
 __device__ __forceinline__ void stage_sums(const Exchange& exchange, const Combine& combine,
                                            int share) {
+  constexpr bool kQuantises = kVariant == Variant::kQuantising;
   using RowPiece = typename F::RowPiece;
   const Plan& plan = combine.plan;
   Codec codec = combine.codec;
@@ -38,7 +49,7 @@ __device__ __forceinline__ void stage_sums(const Exchange& exchange, const Combi
   for_each_arrival<typename F::Sum>(
       exchange, plan, share, spans.count(), weights_slot, kQuantises ? 1 : 2,
       [&](auto arrival, int span) {
-        TermsFor<F, kQuantises> terms(combine, arrival);
+        TermsFor<F, kVariant> terms(combine, arrival);
         int leading_row = __shfl_sync(kAllLanes, arrival.row, first_lane(arrival.siblings));
         char* staged = combine.staging + staging_offset(combine, exchange.size(), arrival.source,
                                                         arrival.token, leading_row);
@@ -56,9 +67,9 @@ __device__ __forceinline__ void stage_sums(const Exchange& exchange, const Combi
 }
 
 template <class F>
-__device__ __forceinline__ typename F::RowPiece sum_quantised(const TermsFor<F, true>& terms,
-                                                              const Combine& combine,
-                                                              int64_t offset, char* buffer) {
+__device__ __forceinline__ typename F::RowPiece sum_quantised(
+    const TermsFor<F, Variant::kQuantising>& terms, const Combine& combine, int64_t offset,
+    char* buffer) {
   int64_t bytes_left = combine.row_bytes - offset;
   Total<F> total;
 #pragma unroll 1
@@ -82,8 +93,9 @@ __device__ __forceinline__ int count_lower_ranks(unsigned leaders, int rank, int
   return lower;
 }
 
-template <class F, bool kQuantises, bool kMayStage>
+template <class F, Variant kVariant>
 __device__ __forceinline__ void pull_rows(Exchange& exchange, const Combine& combine, int share) {
+  constexpr bool kQuantises = kVariant == Variant::kQuantising;
   using Sum = typename F::Sum;
   struct Fetched {
     Choice choice;
@@ -91,7 +103,7 @@ __device__ __forceinline__ void pull_rows(Exchange& exchange, const Combine& com
   };
   const Plan& plan = combine.plan;
   Spans spans(combine.row_bytes, F::RowPiece::kBytes, plan.tokens, exchange.shares());
-  bool outgrows_cache = plan.tokens * combine.row_bytes >= kCachedBytes;
+  if (is_large(kVariant)) spans.keep_short();
   for_each_unit(
       Units::of_call(exchange, 0, share, plan.tokens * spans.count(), combine.row_bytes),
       [&](int unit) {
@@ -107,54 +119,72 @@ __device__ __forceinline__ void pull_rows(Exchange& exchange, const Combine& com
         unsigned siblings = find_siblings(choice.moves(plan, exchange.size()), choice.rank);
         unsigned leaders = __ballot_sync(kAllLanes, leads(siblings));
         int lower_ranks = count_lower_ranks(leaders, choice.rank, exchange.size());
-        bool staged = kQuantises || (kMayStage && plan.has_siblings() && __popc(siblings) > 1);
+        bool staged =
+            kQuantises || (may_stage(kVariant) && plan.has_siblings() && __popc(siblings) > 1);
         const char* rows =
             siblings ? exchange.buffer(staged ? kStagingSlot : kYSlot, choice.rank) : nullptr;
         rows += staged
                     ? staging_offset(combine, exchange.size(), exchange.rank(), token, choice.row)
                     : choice.row * combine.row_bytes;
-        TermsFor<F, kQuantises> terms(leaders, lower_ranks, rows, staged ? Sum{1} : fetched.weight);
+        TermsFor<F, kVariant> terms(leaders, lower_ranks, rows, staged ? Sum{1} : fetched.weight);
         char* out = combine.out + token * combine.row_bytes;
         spans.for_each_piece(unit - token * spans.count(), [&](int64_t offset, int64_t bytes_left) {
           if constexpr (kQuantises) {
             sum_quantised<F>(terms, combine, offset, exchange.warp_memory())
                 .store(out + offset, bytes_left);
           } else {
-            auto sum = terms.template sum<true>(offset, bytes_left, combine.rounding);
-            outgrows_cache ? sum.store_streaming(out + offset, bytes_left)
-                           : sum.store(out + offset, bytes_left);
+            terms.template sum<true>(offset, bytes_left, combine.rounding)
+                .store(out + offset, bytes_left);
           }
         });
       },
       [&] { return exchange.meet(); });
 }
 
-// Leaving staging out frees the registers that small calls would otherwise wait to get back.
-template <class F, bool kQuantises, bool kMayStage = true>
+template <class F, Variant kVariant>
 __global__ void __launch_bounds__(kThreads, 1)
     combine_rows(const __grid_constant__ Call call, const __grid_constant__ Combine combine) {
-  Exchange exchange(call, kMayStage ? Role::kAny : Role::kReader);
+  Exchange exchange(call, may_stage(kVariant) ? Role::kAny : Role::kReader);
   exchange.run(
       [&](int phase, int share) {
-        if (!kMayStage || phase == call.phases - 1)
-          return pull_rows<F, kQuantises, kMayStage>(exchange, combine, share);
-        if (exchange.meet()) stage_sums<F, kQuantises>(exchange, combine, share);
+        if (!may_stage(kVariant) || phase == call.phases - 1)
+          return pull_rows<F, kVariant>(exchange, combine, share);
+        if (exchange.meet()) stage_sums<F, kVariant>(exchange, combine, share);
       },
       [&] { poison(combine); });
 }
 
+template <class F>
+auto kernel_for(Variant variant) {
+  if (variant == Variant::kQuantising) return combine_rows<F, Variant::kQuantising>;
+  if constexpr (F::kIsWide) {  // Rows of odd widths have no kernels for speed alone.
+    if (variant == Variant::kPulling) return combine_rows<F, Variant::kPulling>;
+    if (variant == Variant::kLargePulling) return combine_rows<F, Variant::kLargePulling>;
+    if (variant == Variant::kLargeStaging) return combine_rows<F, Variant::kLargeStaging>;
+  }
+  return combine_rows<F, Variant::kStaging>;
+}
+
 [[maybe_unused]] const bool kRegistered = for_all_floats([](auto floats) {
-  using F = decltype(floats);
-  register_kernels(combine_rows<F, false>, combine_rows<F, true>,
-                   combine_rows<F, false, !F::kIsWide>);
+  for (int variant = 0; variant <= int(Variant::kQuantising); ++variant)
+    register_kernels(kernel_for<decltype(floats)>(Variant(variant)));
 });
+
+Variant variant_of(const Combine& combine) {
+  constexpr int64_t kCacheBytes = 48 << 20;
+  const Plan& plan = combine.plan;
+  int64_t rows = std::min<int64_t>(int64_t{plan.tokens} * plan.top_k, plan.layout.rows);
+  if (combine.codec.quantises()) return Variant::kQuantising;
+  if (rows * combine.row_bytes >= kCacheBytes)
+    return combine.stages() ? Variant::kLargeStaging : Variant::kLargePulling;
+  return combine.stages() ? Variant::kStaging : Variant::kPulling;
+}
 
 }  // namespace
 
 void launch(const Caller& caller, const Combine& combine) {
-  bool quantises = combine.codec.quantises();
   CallBuilder builder = start_call(caller, CallKind::kCombine, combine.plan, combine.row_bytes,
-                                   /*pads=*/false, quantises);
+                                   /*pads=*/false, combine.codec.quantises());
   builder.sign_rows(combine.row_bytes, combine.codec);
   builder.sign({combine.weights != nullptr, combine.rounding.verbatim});
   builder.share(kYSlot, combine.y);
@@ -162,9 +192,7 @@ void launch(const Caller& caller, const Combine& combine) {
   builder.share(kWeightsSlot, combine.weights);
   builder.call.phases += combine.stages();
   with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.rounding), [&](auto floats) {
-    using F = decltype(floats);
-    auto plain = combine.stages() ? combine_rows<F, false> : combine_rows<F, false, !F::kIsWide>;
-    builder.launch(quantises ? combine_rows<F, true> : plain, combine);
+    builder.launch(kernel_for<decltype(floats)>(variant_of(combine)), combine);
   });
 }
 

@@ -87,7 +87,8 @@ __device__ __forceinline__ void send_tokens(const Exchange& exchange, const Plan
         int token = quotient(unit, pieces);
         int64_t offset = int64_t{unit - token * pieces} * piece.kBytes;
         Choice choice = load_choice(plan, token);
-        piece.load(field.tokens + token * field.row_bytes + offset, field.row_bytes - offset);
+        piece.load(field.tokens + token * field.row_bytes + offset, field.row_bytes - offset,
+                   Caching::kL2Only);
         bool leader = leads(find_siblings(choice.moves(plan, exchange.size()), choice.rank));
         char* rows = leader ? exchange.buffer(kFirstFieldSlot + index, choice.rank) : nullptr;
         piece.store_each(rows + choice.row * field.row_bytes + offset,

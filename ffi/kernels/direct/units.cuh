@@ -20,6 +20,9 @@ class Spans {
   }
   __device__ int count() const { return count_; }
 
+  // Memory is faster when the warps of a call read close together.
+  __device__ void keep_short() { count_ = max(count_, int(ceil_div(row_bytes_, kShortSpanBytes))); }
+
   // Calls `use(offset, bytes_left)` for each piece of a span.
   template <class Use>
   __device__ __forceinline__ void for_each_piece(int span, Use use) const {
@@ -33,6 +36,7 @@ class Spans {
 
  private:
   static constexpr int kUnitsPerWarp = 8;
+  static constexpr int64_t kShortSpanBytes = 4096;  // No piece is longer.
 
   int64_t row_bytes_;
   int piece_bytes_;
