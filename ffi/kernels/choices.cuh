@@ -47,10 +47,6 @@ struct TokenBatch {
     return kAllLanes >> (32 - top_k) << (token * top_k);
   }
 
-  __device__ unsigned lanes_of_own_token(int top_k) const {
-    return token_of_lane < tokens ? lanes_of(token_of_lane, top_k) : 0;
-  }
-
   __device__ bool holds_choice(int first_token, int end_token) const {
     return token_of_lane < min(tokens, end_token - first_token);
   }
