@@ -70,8 +70,7 @@ def _time_library(
     records = []
     for layer, tokens, passes in [*cases, (two_empty_calls, 1, "forward")]:
         arguments = world.put(mesh, _draw(ep.size, tokens, shape))
-        # Each run must take longer than all ranks' threads take to start theirs.
-        trips = 10 if tokens > 256 else 400 if (tokens, passes) == (1, "forward") else 100
+        trips = 10 if tokens > 256 else 100  # With 400, the thread rig has run into its timeout.
         program = by_rank(_repeated(layer, passes, trips), mesh, check_vma=False)
         compiled = jax.jit(program).lower(*arguments).compile()
         world.warm_up(ep, compiled, *arguments)
