@@ -435,6 +435,35 @@ def test_gpu_adds_up_the_chunks_in_float32(gpu, gpu_process, case):
     gpu_process(check_chunks, case)
 
 
+@pytest.mark.parametrize(
+    ("shared", "nanoseconds"), [(0, 250_000), (5, 0), (5, 250_000), (6, 10**6)]
+)
+def test_a_grid_gives_each_place_in_each_wave_to_one_block(shared, nanoseconds):
+    from jax_moe_comm._grouped_matmul.hopper.pipeline import Grid
+
+    grid, waves = Grid(12, shared, nanoseconds), 23
+    owners = np.zeros((waves, 12), int)
+    for block in range(grid.blocks):
+        place, first_wave, stride = map(int, grid.share_of(jnp.int32(block)))
+        owners[first_wave::stride, place] += 1
+        # Only the blocks of the shared SMs, which start last, leave before the kernel ends.
+        assert stride == (1 if block < 12 - shared else grid.turns)
+    assert (owners == 1).all()
+
+
+def check_with_short_blocks(case):
+    """On Hopper there are then 12 SMs, and three blocks take turns on each of the last 5."""
+    from jax_moe_comm._grouped_matmul import hopper
+
+    with patched(hopper, "Grid", lambda *_: hopper.pipeline.Grid(12, 5, 250_000)):
+        assert hopper.Grid().turns == 3
+        check(case)
+
+
+def test_gpu_gives_every_tile_to_one_block_when_it_shares_sms(gpu, gpu_process):
+    gpu_process(check_with_short_blocks, GPU_CASES[0])
+
+
 def check_bits_and_isolation():
     """Random floats give the same bits each time, and a group's NaNs stay in that group."""
     rng = np.random.default_rng(0)

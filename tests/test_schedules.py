@@ -138,12 +138,12 @@ def test_a_layer_in_chunks_leaves_only_the_ends_of_its_pipeline_exposed(mesh):
         return pull_back(lax.optimization_barrier(y))
 
     def record(*arguments):
-        chosen.add((implementation := choose(*arguments)).multiprocessors)
+        chosen.add((implementation := choose(*arguments)).shared)
         return implementation
 
     with patched(selection, "choose", record):
         calls = schedule(jax.jit(step).lower(weights, shaped(mesh, RANKS * TOKENS, 512)))
-    assert chosen == {132 - 20}
+    assert chosen == {20}
 
     def hidden(call):
         return ["mosaic" in beside for name, beside in calls if name == call]

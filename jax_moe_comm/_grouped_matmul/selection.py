@@ -18,8 +18,8 @@ def choose(
 ) -> Implementation:
     """`platform` is None for all but GPUs. `device` may be the host's, if it lowers for another.
 
-    The kernels for Hopper stay on the GPU until they are done, so they leave `reserved_sms` to the
-    calls that overlap them, up to half of all.
+    The kernels for Hopper would hold every SM until they are done, so they give way on
+    `reserved_sms` to the calls that overlap them, up to half of all.
     """
     if platform is None:
         return RaggedDot()
@@ -29,8 +29,7 @@ def choose(
         if _generation(device) == _HOPPER:
             from jax_moe_comm._grouped_matmul.hopper import Hopper
 
-            sms = device.core_count - min(reserved_sms, device.core_count // 2)
-            return Hopper(sms, overlaps=reserved_sms > 0)
+            return Hopper(device.core_count, min(reserved_sms, device.core_count // 2))
         if _generation(device) == _BLACKWELL:
             from jax_moe_comm._grouped_matmul.blackwell import Blackwell
 

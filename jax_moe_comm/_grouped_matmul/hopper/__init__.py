@@ -7,7 +7,7 @@ from jax.experimental.pallas import cdiv
 
 from jax_moe_comm._grouped_matmul.hopper import rows as rows_kernel
 from jax_moe_comm._grouped_matmul.hopper import weights as weights_kernel
-from jax_moe_comm._grouped_matmul.hopper.pipeline import Tiling
+from jax_moe_comm._grouped_matmul.hopper.pipeline import Grid, Tiling
 from jax_moe_comm._grouped_matmul.product import Chunk, Product
 
 Array = jax.Array
@@ -20,12 +20,13 @@ _NARROW = Tiling(consumers=2, columns=128, stages=6, store_buffers=2)
 _FEW_ROWS = Tiling(consumers=1, columns=128, stages=8, store_buffers=2)
 _FEW_ROWS_NARROW = Tiling(consumers=1, columns=64, stages=13, store_buffers=1)
 _FLOPS_PER_NS_AND_SM = 4500
+_ROWS_PER_READ = 160
 
 
 @dataclasses.dataclass(frozen=True)
 class Hopper:
     multiprocessors: int
-    overlaps: bool = False  # Whether calls between ranks may run beside it.
+    shared: int = 0  # How many of them the calls between ranks may need meanwhile.
 
     def multiply(
         self, product: Product, sizes: Array, rows: list[Array], weights: list[list[Array]]
@@ -37,8 +38,7 @@ class Hopper:
             transpose=product.result == "inputs",
             zero_unused_rows=product.zero_unused_rows,
             tiling=self._rows_tiling(product),
-            multiprocessors=self.multiprocessors,
-            nanoseconds=self._estimate(product, len(rows)),
+            grid=self._grid(product, len(rows)),
         )
 
     def weights_gradient(self, product: Product, chunks: list[Chunk]) -> list[Array]:
@@ -48,14 +48,15 @@ class Hopper:
             members=product.members,
             zeroed_groups=product.groups - spares,
             tiling=_WEIGHTS if _suits_wide_tiles(product.output_width) else _NARROW,
-            multiprocessors=self.multiprocessors,
-            nanoseconds=self._estimate(product, len(chunks)),
+            grid=self._grid(product, len(chunks)),
         )
 
-    def _estimate(self, product: Product, terms: int) -> int | None:
-        """Tells XLA's scheduler how many of these kernels it takes to hide a call."""
-        flops = 2 * terms * product.rows * product.input_width * product.output_width
-        return flops // (_FLOPS_PER_NS_AND_SM * self.multiprocessors) if self.overlaps else None
+    def _grid(self, product: Product, terms: int) -> Grid:
+        # With few rows, reading the weights takes as long as multiplying that many would.
+        rows = max(product.rows, _ROWS_PER_READ * min(product.rows, product.groups))
+        flops = 2 * terms * rows * product.input_width * product.output_width
+        nanoseconds = flops // (_FLOPS_PER_NS_AND_SM * self.multiprocessors)
+        return Grid(self.multiprocessors, self.shared, nanoseconds)
 
     def _rows_tiling(self, product: Product) -> Tiling:
         rows, columns = product.shapes(product.result)[0]

@@ -32,6 +32,7 @@ SWIZZLE_ROWS = 8
 # Tiles are visited in bands of so many rows, so that those that run together share operands in L2.
 _BAND_ROWS = 2048
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+_TURN_NANOSECONDS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,37 @@ class Tiling:
     columns: int
     stages: int
     store_buffers: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The blocks of a kernel that takes about `nanoseconds`.
+
+    Each SM has one block, which stays until the kernel ends. But calls between ranks may need the
+    `shared` SMs, so the tiles of each of those are split among several short blocks. The GPU
+    starts them as SMs become free, and a call that is waiting goes first.
+    """
+
+    multiprocessors: int
+    shared: int
+    nanoseconds: int
+
+    @property
+    def turns(self) -> int:
+        """How many blocks take turns on each shared SM."""
+        return max(pl.cdiv(self.nanoseconds, _TURN_NANOSECONDS), 1)
+
+    @property
+    def blocks(self) -> int:
+        return self.multiprocessors + self.shared * (self.turns - 1)
+
+    def share_of(self, block: Array) -> tuple[Array, Array, Array | int]:
+        """A block's place in a wave of tiles, its first wave, and how far apart its waves are."""
+        if not self.shared:
+            return block, jnp.int32(0), 1
+        turn = lax.div(jnp.maximum(block - (self.multiprocessors - self.shared), 0), self.shared)
+        is_short = block >= self.multiprocessors - self.shared
+        return block - turn * self.shared, turn, jnp.where(is_short, self.turns, 1)
 
 
 class Group(NamedTuple):
@@ -81,9 +113,9 @@ class Kernel(abc.ABC):
     transposes_lhs = False
     transposes_rhs = False
 
-    def __init__(self, tiling: Tiling, multiprocessors: int, groups: int, columns: int) -> None:
+    def __init__(self, tiling: Tiling, grid: Grid, groups: int, columns: int) -> None:
         self.tiling = tiling
-        self._blocks = multiprocessors
+        self._grid = grid
         self._groups = groups
         self._columns = columns
 
@@ -120,9 +152,7 @@ class Kernel(abc.ABC):
     def load_rhs(self, source: Ref, stage: Array) -> None:
         plgpu.copy_gmem_to_smem(source, self.rhs.tiled.at[stage], self._full.at[stage])
 
-    def launch(
-        self, operands: Sequence[Any], results: list[jax.ShapeDtypeStruct], nanoseconds: int | None
-    ) -> list[Array]:
+    def launch(self, operands: Sequence[Any], results: list[jax.ShapeDtypeStruct]) -> list[Array]:
         consumers, columns, stages, buffers = dataclasses.astuple(self.tiling)
         dtype = results[0].dtype
         rhs_shape = (columns, CHUNK) if self.transposes_rhs else (CHUNK, columns)
@@ -137,7 +167,7 @@ class Kernel(abc.ABC):
             lambda *refs, **scratch: self._run(*refs, **scratch),
             out_type=results,
             scratch_types=scratch,
-            grid=(self._blocks,),
+            grid=(self._grid.blocks,),
             grid_names=("block",),
             num_threads=consumers + 1,
             thread_name="warpgroup",
@@ -146,9 +176,10 @@ class Kernel(abc.ABC):
                 lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
             ),
         )
-        if nanoseconds is None:
+        if not self._grid.shared:
             return list(kernel(*operands))
-        with set_xla_metadata(latency_metadata=nanoseconds):
+        # This tells XLA's scheduler how many of these kernels it takes to hide a call.
+        with set_xla_metadata(latency_metadata=self._grid.nanoseconds):
             return list(kernel(*operands))
 
     def _run(self, *refs: Ref, lhs: Ref, rhs: Ref, out: Ref, full: Ref, empty: Ref) -> None:
@@ -165,12 +196,13 @@ class Kernel(abc.ABC):
         The tiles of all groups are numbered in one sequence and given to the blocks in waves.
         Every other wave runs backwards, which evens the load when tiles get cheaper as it goes.
         """
-        tiling, block = self.tiling, lax.axis_index("block")
+        tiling, wave_size = self.tiling, self._grid.multiprocessors
+        place, first_wave, wave_stride = self._grid.share_of(lax.axis_index("block"))
         tile_rows = CHUNK * tiling.consumers
         tiles_across, band = pl.cdiv(self._columns, tiling.columns), _BAND_ROWS // tile_rows
 
         def tile_number(wave: Array) -> Array:
-            return wave * self._blocks + lax.select(wave & 1 == 0, block, self._blocks - 1 - block)
+            return wave * wave_size + lax.select(wave & 1 == 0, place, wave_size - 1 - place)
 
         def visit_group(position: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             previous_end, first_tile, *progress = state
@@ -188,12 +220,13 @@ class Kernel(abc.ABC):
                 column = lax.div(number, height) * tiling.columns
                 tile = Tile(group, row, column, self.steps(group))
                 visit(tile, first_stage)
-                return [wave + 1, self._stage(first_stage + tile.steps)]
+                return [wave + wave_stride, self._stage(first_stage + tile.steps)]
 
             progress = lax.while_loop(lambda p: tile_number(p[0]) < end_tile, visit_tile, progress)
             return group.start + group.size, end_tile, *progress
 
-        lax.fori_loop(0, self._groups, visit_group, (jnp.int32(0),) * 4)
+        zero = jnp.int32(0)
+        lax.fori_loop(0, self._groups, visit_group, (zero, zero, first_wave, zero))
 
     def _stage(self, step: Array) -> Array:
         return lax.rem(step, self.tiling.stages)

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_moe_comm._grouped_matmul.hopper import pipeline
-from jax_moe_comm._grouped_matmul.hopper.pipeline import CHUNK, Group, Ref, Tile, Tiling
+from jax_moe_comm._grouped_matmul.hopper.pipeline import CHUNK, Grid, Group, Ref, Tile, Tiling
 
 Array = jax.Array
 
@@ -22,16 +22,15 @@ def multiply(
     transpose: bool,
     zero_unused_rows: bool,
     tiling: Tiling,
-    multiprocessors: int,
-    nanoseconds: int | None,
+    grid: Grid,
 ) -> Array:
     """The sum of the products of `rows[i]` and `weights[i]`, in one accumulator."""
     columns = weights[0][0].shape[1 if transpose else 2]
     # The unused rows are one more group, which takes no steps and so gives zeros.
-    kernel = Rows(tiling, multiprocessors, len(sizes) + zero_unused_rows, columns)
+    kernel = Rows(tiling, grid, len(sizes) + zero_unused_rows, columns)
     kernel.transposes_rhs = transpose
     result = jax.ShapeDtypeStruct((len(rows[0]), columns), rows[0].dtype)
-    return kernel.launch([sizes, list(rows), list(map(list, weights))], [result], nanoseconds)[0]
+    return kernel.launch([sizes, list(rows), list(map(list, weights))], [result])[0]
 
 
 class Rows(pipeline.Kernel):

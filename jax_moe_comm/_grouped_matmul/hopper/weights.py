@@ -15,6 +15,7 @@ from jax_moe_comm._grouped_matmul.hopper.pipeline import (
     CHUNK,
     SWIZZLE_BYTES,
     SWIZZLE_ROWS,
+    Grid,
     Group,
     Ref,
     Tile,
@@ -31,20 +32,19 @@ def multiply(
     members: Sequence[int],
     zeroed_groups: int,
     tiling: Tiling,
-    multiprocessors: int,
-    nanoseconds: int | None,
+    grid: Grid,
 ) -> list[Array]:
     """Returns an array for each member. Empty groups from `zeroed_groups` on are not written."""
     bounds = [group_bounds(chunk.sizes, len(chunk.inputs)) for chunk in chunks]
     lhs, rhs = [chunk.inputs for chunk in chunks], [chunk.outputs for chunk in chunks]
     if padding := -len(rhs[0]) % SWIZZLE_ROWS:
         rhs = [jnp.pad(rows, ((0, padding), (0, 0))) for rows in rhs]
-    kernel = Weights(tiling, multiprocessors, len(chunks[0].sizes), rhs[0].shape[1])
+    kernel = Weights(tiling, grid, len(chunks[0].sizes), rhs[0].shape[1])
     kernel.zeroed_groups = zeroed_groups
     shapes = [(groups, lhs[0].shape[1], rhs[0].shape[1]) for groups in members]
     results = [jax.ShapeDtypeStruct(shape, lhs[0].dtype) for shape in shapes]
     table = _largest_first([field for starts, ends in bounds for field in (starts, ends - starts)])
-    return kernel.launch([table, lhs, rhs], results, nanoseconds)
+    return kernel.launch([table, lhs, rhs], results)
 
 
 def _largest_first(starts_and_sizes: list[Array]) -> Array:
