@@ -31,7 +31,8 @@ inline Dispatch make_dispatch(Arrays& arrays, const Layout& layout, int ranks, i
                    top_k,
                    integers(choices),
                    integers(choices),
-                   per_rank ? dispatch.route.recv_counts : dispatch.route.expert_counts};
+                   per_rank ? dispatch.route.recv_counts : dispatch.route.expert_counts,
+                   expects_duplicates(top_k, layout.kind, layout.groups, /*is_collective=*/false)};
   return dispatch;
 }
 

@@ -11,6 +11,7 @@ BAD_ARGUMENTS = 0xFFFFFFFF
 SCRATCH_ALIGNMENT = 256
 FP8_BLOCK = 128
 NVFP4_BLOCK = 16
+LARGEST_STAGING_BYTES = 512 * 1024 * 1024
 
 
 class Transport(enum.IntEnum):
@@ -44,6 +45,7 @@ class DelayPoint(enum.IntEnum):
     BEFORE_BARRIER = 3
     IN_FIFO_STEP = 4
     BEFORE_SIGNAL = 5
+    BEFORE_TICKETS = 6
 
 
 class LowLatency(enum.IntEnum):
@@ -56,13 +58,17 @@ def packed_room(values: int) -> int:
     return (values + FP8_BLOCK - 1) // FP8_BLOCK * (FP8_BLOCK + 16)
 
 
-def has_duplicates(top_k: int, layout: int) -> bool:
-    return top_k > 1 and layout != LayoutKind.PER_RANK
+def expects_duplicates(top_k: int, layout: int, groups: int, is_collective: bool) -> bool:
+    return top_k > 1 and layout != LayoutKind.PER_RANK and (groups > 1 or is_collective)
 
 
-def stages_sums(top_k: int, layout: int, wire: int) -> bool:
-    return has_duplicates(top_k, layout) or wire != Wire.PLAIN
+def stages_sums(has_duplicates: bool, wire: int) -> bool:
+    return has_duplicates or wire != Wire.PLAIN
 
 
 def staging_rows(top_k: int, ranks: int) -> int:
     return top_k if top_k < ranks else ranks
+
+
+def staged_tokens(tokens: int, token_bytes: int) -> int:
+    return (tokens - 1) // (tokens * token_bytes // LARGEST_STAGING_BYTES + 1) + 1

@@ -10,11 +10,12 @@
 #endif
 
 /* PUSH writes to peers, and sends its handshake before it declares those writes. PIPELINE sends it
- * afterwards, and is one step of pipeline.pml: it writes, sets the step's flag, and reads once it
- * has the peers' flags. PULL only reads, and sends its handshake at the start. TWO_SIDED is a
- * low-latency call or a dispatch through FIFOs, which use the same mailboxes but end in no barrier.
- * Only after such a call can a handshake overtake an unread one. A combine that stages sums has no
- * kind of its own: it opens like PUSH, and goes on like PIPELINE. */
+ * afterwards, and then its counts, which have flags of their own. It is one step of pipeline.pml:
+ * it writes, sets the step's flag, and reads once it has the peers' flags. PULL only reads, and
+ * sends its handshake at the start. TWO_SIDED is a low-latency call or a dispatch through FIFOs,
+ * which use the same mailboxes but end in no barrier. Only after such a call can a handshake
+ * overtake an unread one. A combine that stages sums has no kind of its own: it opens like PUSH,
+ * and goes on like PIPELINE. */
 mtype = { PUSH, PIPELINE, PULL, TWO_SIDED };
 mtype kind;
 #define WRITES (call == PUSH || call == PIPELINE)
@@ -44,6 +45,7 @@ byte begun;          /* The latest call that any rank has begun. */
 #define HAS_HANDSHAKE(peer) (word[HANDSHAKE(peer)] >= epoch)
 #define HAS_WORDS(peer) (from[peer].words[PARITY] >= epoch)
 #define HAS_THESE_WORDS(peer) (from[peer].words[PARITY] == epoch)
+#define HAS_COUNTS(peer) (from[peer].counts[PARITY] >= epoch)
 #define HAS_THESE_COUNTS(peer) (from[peer].counts[PARITY] == epoch)
 #define HAS_PRODUCED(peer) (from[peer].steps >= epoch)
 #define HAS_FINISHED(peer) (from[peer].progress >= epoch)
@@ -91,7 +93,8 @@ inline send_handshake() {
 #endif
     may_die();
     if
-    :: call != PUSH ->
+    :: call == PIPELINE -> posted[me]!HANDSHAKE(me), epoch
+    :: call == TWO_SIDED ->
       from[me].counts[PARITY] = epoch; /* As late as they can land. */
       posted[me]!HANDSHAKE(me), epoch
     :: else
@@ -114,21 +117,32 @@ inline forget_earlier_calls() {
   forget(from[me].steps); forget(from[me].progress)
 }
 
-/* The look at `aborted` does not wait for the handshakes, so here it comes as early as it can. */
+#ifdef NO_COUNTS_WAIT
+#define HAS_LATE_COUNTS true
+#else
+#define HAS_LATE_COUNTS (call != PIPELINE || BOTH(HAS_COUNTS))
+#endif
+
+/* Counts that follow the handshake may land before it or after it, or never if their rank dies. The
+ * look at `aborted` does not wait for the handshakes, so here it comes as early as it can. */
 inline wait_for_handshakes() {
-#ifndef NO_ABORT_CHECK
   atomic {
+    if
+    :: call == PIPELINE -> may_die(); from[me].counts[PARITY] = epoch
+    :: else
+    fi;
+#ifndef NO_ABORT_CHECK
     if
     :: WRITES -> check_aborted()
     :: else
     fi
-  };
 #endif
+  };
   atomic {
 #ifdef NO_HANDSHAKE_RELEASE
-    await(BOTH(HAS_WORDS));
+    await(BOTH(HAS_WORDS) && HAS_LATE_COUNTS);
 #else
-    await((call == PULL -> BOTH(HAS_WORDS) : BOTH(HAS_HANDSHAKE)));
+    await((call == PULL -> BOTH(HAS_WORDS) : BOTH(HAS_HANDSHAKE)) && HAS_LATE_COUNTS);
 #endif
     require(BOTH(HAS_THESE_WORDS) && (call == PULL || BOTH(HAS_THESE_COUNTS)), stale_read);
     forget_earlier_calls();

@@ -14,7 +14,8 @@
 #define FIRST(rank) (2 * (rank)) /* A rank's first and last workers. */
 #define LAST(rank) (1 + (rank))
 
-/* The ring of notes is as short as it may be: the longest lag plus the most workers. */
+/* The ring of notes is as short as it may be: the longest lag plus the most workers. The control
+ * warp adds nothing to that, because it draws no turn until every step has been signalled. */
 #ifdef NO_FULL_WINDOW
 #define WINDOW 2
 #else
@@ -52,7 +53,9 @@ byte handshake[RANKS], finished[RANKS], aborted[RANKS];
 #define MAY_SIGNAL IS_NOTED(sent)
 #endif
 
-/* A rank's own flag is among those that make a step ready, so by then it has sent its last. */
+/* A rank's own flag is among those that make a step ready. So there is nothing to poll for until it
+ * has sent more than is ready, and once all steps are ready it has sent its last. */
+#define HAS_NEWS (sent != ready[me] && SEEN > ready[me])
 #ifdef NO_LAST_REPORT
 #define HAS_RELAYED_ALL (STEPS_OF(PEER) == STEPS)
 #else
@@ -63,16 +66,63 @@ byte handshake[RANKS], finished[RANKS], aborted[RANKS];
 #define may_fail() if :: skip :: goto failed fi
 #define WORKERS_HAVE_ENDED (!is_working[FIRST(me)] && !is_working[LAST(me)])
 
+#define HAS_TURN(rank) (turn < STEPS + LAG(rank))
+#define PRODUCES (turn < STEPS)
+#define CONSUMES(rank) (turn >= LAG(rank))
+#define CONSUMED(rank) (turn - LAG(rank))
+#define MAY_CONSUME(rank) (!CONSUMES(rank) || ready[rank] > CONSUMED(rank))
+#define write_step(rank) if :: PRODUCES -> written[rank] = written[rank] | 1 << turn :: else fi
+#define set_produced(rank) if :: PRODUCES -> NOTE(rank, turn) = turn + 1 :: else fi
+
+/* In each turn a warp produces one step, and then consumes an earlier one. */
+inline produce(rank) {
+  write_step(rank);
+#ifndef NO_EARLY_REPORT
+  set_produced(rank);
+#endif
+#ifdef NO_PLAN_WAIT
+  require(!CONSUMES(rank) || HAVE_VISIBLE(0), stale_read);
+#endif
+}
+
+/* Consuming reads the peer's plan and rows, which must stay as they are from its start to its end.
+ * What a warp fetches before it waits is left out, because only an earlier kernel writes that. */
+inline consume_and_draw(rank) {
+  atomic {
+#ifndef NO_STEP_WAIT
+    MAY_CONSUME(rank);
+#endif
+    if
+    :: CONSUMES(rank) && ready[rank] == FAILED -> break
+    :: else
+    fi;
+#ifdef NO_EARLY_REPORT
+    set_produced(rank);
+#endif
+    require(!CONSUMES(rank) || (HAVE_VISIBLE(0) && HAVE_VISIBLE(CONSUMED(rank))), stale_read)
+  };
+  atomic {
+    require(!CONSUMES(rank) || HAVE_VISIBLE(CONSUMED(rank)), stale_read);
+    turn = drawn[rank]; drawn[rank]++
+  }
+}
+
+/* It has turn 0, and relays between the two halves of that turn. Then it draws turns as a worker
+ * does, but those produce nothing, since every step is ready by then. */
 active [RANKS] proctype control_warp() {
-  byte sent;
+  byte sent, turn;
 next_call:
   skip; /* Otherwise the jump here would join two atomic blocks. */
   atomic { epoch++; written[me] = 0; visible[me] = 0; handshake[me] = epoch };
   atomic {
     await(handshake[PEER] >= epoch);
-    NOTE(me, 0) = 0; NOTE(me, 1) = 0; NOTE(me, 2) = 0; ready[me] = 0; drawn[me] = WORKERS(me);
+    NOTE(me, 0) = 0; NOTE(me, 1) = 0; NOTE(me, 2) = 0; ready[me] = 0; drawn[me] = 1 + WORKERS(me);
     is_working[FIRST(me)] = true; is_working[LAST(me)] = true
   };
+  atomic { write_step(me); set_produced(me) };
+#ifdef NO_RELAY_FIRST
+  MAY_CONSUME(me);
+#endif
   do
   :: atomic {
       !HAS_RELAYED_ALL;
@@ -87,13 +137,17 @@ next_call:
         visible[me] = written[me] & ((1 << sent) - 1);
 #endif
         flag_epoch[me] = epoch; flag_steps[me] = sent
-      :: SEEN > ready[me] -> ready[me] = SEEN
+      :: HAS_NEWS -> ready[me] = SEEN
       :: GROUP_HAS_FAILED -> goto failed
       fi
     }
   :: HAS_RELAYED_ALL -> break
   od;
-  atomic { WORKERS_HAVE_ENDED; sent = 0; finished[me] = epoch };
+  do
+  :: HAS_TURN(me) -> consume_and_draw(me)
+  :: else -> break
+  od;
+  atomic { WORKERS_HAVE_ENDED; sent = 0; turn = 0; finished[me] = epoch };
   atomic {
     await(finished[PEER] >= epoch);
     if
@@ -113,50 +167,15 @@ done:
 
 #define worker (_pid - RANKS)
 #define own (worker / 2)
-#define PRODUCES (turn < STEPS)
-#define CONSUMES (turn >= LAG(own))
-#define CONSUMED (turn - LAG(own))
-#define set_produced() if :: PRODUCES -> NOTE(own, turn) = turn + 1 :: else fi
 
-/* In each turn a worker produces one step, and then consumes an earlier one. Consuming reads the
- * peer's plan and rows, which must stay as they are from its start to its end. */
 active [3] proctype worker_warp() {
   byte turn;
 end:
   do
-  :: atomic { is_working[worker]; turn = worker - FIRST(own) };
+  :: atomic { is_working[worker]; turn = 1 + worker - FIRST(own) };
     do
-    :: atomic {
-        turn < STEPS + LAG(own);
-        if
-        :: PRODUCES -> written[own] = written[own] | 1 << turn
-        :: else
-        fi;
-#ifndef NO_EARLY_REPORT
-        set_produced();
-#endif
-#ifdef NO_PLAN_WAIT
-        require(!CONSUMES || HAVE_VISIBLE(0), stale_read);
-#endif
-      };
-      atomic {
-#ifndef NO_STEP_WAIT
-        !CONSUMES || ready[own] > CONSUMED;
-#endif
-        if
-        :: CONSUMES && ready[own] == FAILED -> break
-        :: else
-        fi;
-#ifdef NO_EARLY_REPORT
-        set_produced();
-#endif
-        require(!CONSUMES || (HAVE_VISIBLE(0) && HAVE_VISIBLE(CONSUMED)), stale_read)
-      };
-      atomic {
-        require(!CONSUMES || HAVE_VISIBLE(CONSUMED), stale_read);
-        turn = drawn[own]; drawn[own]++
-      }
-    :: turn >= STEPS + LAG(own) -> break
+    :: atomic { HAS_TURN(own); produce(own) }; consume_and_draw(own)
+    :: !HAS_TURN(own) -> break
     od;
     atomic { turn = 0; is_working[worker] = false }
   od

@@ -37,14 +37,17 @@ def translate(header: str) -> str:
             body = "".join(f"    {_expression(name)} = {value}\n" for value, name in members)
             definitions.append(f"class {found['enum']}(enum.IntEnum):\n{body}")
         else:
-            names = re.findall(r"\w+ (\w+)", found["parameters"])
-            parameters = ", ".join(f"{name}: int" for name in names)
-            result = "bool" if found["type"] == "bool" else "int"
+            declared = re.findall(r"(\w+) (\w+)", found["parameters"])
+            parameters = ", ".join(f"{name}: {_type(kind)}" for kind, name in declared)
             definitions.append(
-                f"def {found['function']}({parameters}) -> {result}:\n"
+                f"def {found['function']}({parameters}) -> {_type(found['type'])}:\n"
                 f"    return {_expression(found['result'])}\n"
             )
     return "\n\n".join([f"{_PREAMBLE}\n{''.join(constants)}", *definitions])
+
+
+def _type(name: str) -> str:
+    return "bool" if name == "bool" else "int"
 
 
 def _expression(code: str) -> str:

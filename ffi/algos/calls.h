@@ -1,4 +1,5 @@
-// The calls between ranks, free of XLA and Python. Each queues one kernel.
+// The calls between ranks, free of XLA and Python. Each queues one kernel, but for a combine whose
+// scratch memory holds only a part of its tokens.
 //
 // Buffers start at multiples of 16 bytes. On `direct`, peers read or write those marked "shared",
 // which must lie in XLA's memory pool. `fifo` shares none, and needs no scratch memory.

@@ -8,12 +8,12 @@ namespace {
 #ifndef MOE_NVSHMEM  // NVSHMEM reaches only the workspace, and `direct` needs the peers' buffers.
 
 // Low latency saves trips over the links, but copies each row once more, and each block routes all
-// ranks' tokens. PerRank has the fewest trips to save. docs/performance.md has the sizes at which
-// the two algorithms cross.
+// ranks' tokens. Without duplicates there are few trips to save. docs/performance.md has the sizes
+// at which the two algorithms cross.
 template <class Call>
 void launch_by_size(const Caller& caller, const Call& call, int64_t row_bytes) {
-  bool per_rank = call.plan.layout.kind == LayoutKind::kPerRank;
-  int most_tokens = per_rank ? 8 : 64, most_bytes = per_rank ? 96 << 10 : 384 << 10;
+  bool saves_more = call.plan.expects_duplicates;
+  int most_tokens = saves_more ? 40 : 8, most_bytes = saves_more ? 320 << 10 : 96 << 10;
   bool is_small = call.plan.tokens <= most_tokens && call.plan.tokens * row_bytes <= most_bytes;
   LowLatency mode = caller.self.low_latency;
   bool is_wanted = mode == LowLatency::kWhereItFits || (mode == LowLatency::kBySize && is_small);

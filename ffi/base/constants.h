@@ -27,7 +27,8 @@ enum class DelayPoint {
   kAfterHandshake,
   kBeforeBarrier,
   kInFifoStep,
-  kBeforeSignal,  // Before each flag that goes to another rank, which imitates a link's latency.
+  kBeforeSignal,   // Before each flag that goes to another rank, which imitates a link's latency.
+  kBeforeTickets,  // As each block but the first starts, so that the first takes their work items.
 };
 // Which calls of `direct` take the low-latency algorithm. Only tests and benchmarks change it.
 enum class LowLatency : uint8_t { kBySize, kNever, kWhereItFits };
@@ -47,15 +48,24 @@ MOE_HOST_DEVICE int64_t packed_room(uint64_t values) {
   return (values + kFp8Block - 1) / kFp8Block * (kFp8Block + 16);
 }
 
-// Whether a token can have duplicates: several rows on one rank.
-MOE_HOST_DEVICE bool has_duplicates(int top_k, LayoutKind layout) {
-  return top_k > 1 && layout != LayoutKind::kPerRank;
+// Whether to expect duplicates: several rows of a token on one rank. A rank with one expert has
+// them only where a token repeats an id, which top-k never does, so those rows each cross the link.
+MOE_HOST_DEVICE bool expects_duplicates(int top_k, LayoutKind layout, int groups,
+                                        bool is_collective) {
+  return top_k > 1 && layout != LayoutKind::kPerRank && (groups > 1 || is_collective);
 }
 
 // Whether a `direct` combine stages sums in scratch memory, and how many a token can have.
-MOE_HOST_DEVICE bool stages_sums(int top_k, LayoutKind layout, Wire wire) {
-  return has_duplicates(top_k, layout) || wire != Wire::kPlain;
+MOE_HOST_DEVICE bool stages_sums(bool has_duplicates, Wire wire) {
+  return has_duplicates || wire != Wire::kPlain;
 }
 MOE_HOST_DEVICE int staging_rows(int top_k, int ranks) { return top_k < ranks ? top_k : ranks; }
+
+// A combine whose sums need this much scratch memory takes its tokens in several kernels. This is
+// how many each of those takes, if one token's sums need `token_bytes`.
+constexpr int kLargestStagingBytes = 512 * 1024 * 1024;
+MOE_HOST_DEVICE int staged_tokens(int tokens, int64_t token_bytes) {
+  return (tokens - 1) / (tokens * token_bytes / kLargestStagingBytes + 1) + 1;
+}
 
 }  // namespace moe

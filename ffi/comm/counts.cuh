@@ -22,13 +22,13 @@ MOE_INLINE void send_item_tokens(const Comm& comm, int peer, int item, int count
   store_relaxed(comm.outbox(peer).item_tokens[item], count, Comm::epoch());
 }
 
-// A count that `source` sent before its handshake, which this block has waited for.
+// A count that this block has waited for, either by its flag or by a handshake that followed it.
 MOE_INLINE int expert_count_from(const Comm& comm, int source, int expert) {
   auto& pair = comm.handshake_from(source).body[expert >> 1];
   return reinterpret_cast<const int*>(&pair)[expert & 1];
 }
 
-// The rest wait for counts that may follow the handshake. If they fail they clear `ok` and give 0.
+// The rest wait for counts by their flags. If they fail they clear `ok` and give 0.
 
 inline __device__ __noinline__ bool wait_for_flag(const CommParams& params, const FlaggedWord& word,
                                                   int source) {
@@ -55,31 +55,36 @@ MOE_INLINE int wait_for_item_tokens(const Comm& comm, int source, int item, bool
   return wait_for_count(comm, comm.inbox(source).item_tokens[item], source, ok);
 }
 
-// Two experts' counts summed over all ranks, in the halves of a word. The lower never overflows.
-MOE_INLINE uint64_t wait_for_expert_loads(const Comm& comm, int pair, bool& ok) {
+// Sums of two experts' counts, in the halves of a word. The lower half never overflows.
+struct ExpertLoads {
+  uint64_t of_all_ranks;
+  uint64_t of_lower_ranks;
+};
+
+MOE_INLINE ExpertLoads wait_for_expert_loads(const Comm& comm, int pair, Cause if_late, bool& ok) {
   constexpr int kInFlight = 8;
-  auto word = [&](int source) -> const FlaggedWord& {
-    return comm.handshake_from(source).body[pair];
-  };
-  uint64_t loads = 0;
+  ExpertLoads loads{};
 #pragma unroll 1
-  for (int first = 0; first < comm.size(); first += kInFlight) {
+  for (int first = 0; ok && first < comm.size(); first += kInFlight) {
     FlaggedWord seen[kInFlight];
+    Stopwatch watch;
+    for (unsigned polls = 1;; ++polls) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      seen[i] =
-          first + i < comm.size() ? load_relaxed(word(first + i)) : FlaggedWord{0, Comm::epoch()};
-    bool have_come = true;
-    uint64_t sum = 0;
+      for (int i = 0; i < kInFlight; ++i)
+        seen[i] = first + i < comm.size() ? load_relaxed(comm.handshake_from(first + i).body[pair])
+                                          : FlaggedWord{0, Comm::epoch()};
+      int late = -1;
 #pragma unroll
-    for (const FlaggedWord& own : seen) sum += own.value, have_come &= own.flag >= Comm::epoch();
-    if (have_come) {
-      loads += sum;
-      continue;
+      for (int i = 0; i < kInFlight; ++i) late = seen[i].flag >= Comm::epoch() ? late : first + i;
+      if (late < 0) break;
+      if (polls % Comm::kPollsPerCheck == 0 && !(ok = comm.keep_waiting(watch, late, if_late)))
+        return {};
     }
-#pragma unroll 1
-    for (int source = first; source < min(first + kInFlight, comm.size()); ++source)
-      loads += wait_for_value(comm, word(source), source, ok);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      loads.of_all_ranks += seen[i].value;
+      if (first + i < comm.rank()) loads.of_lower_ranks += seen[i].value;
+    }
   }
   return loads;
 }

@@ -43,10 +43,10 @@ class Handshake {
   }
 
   // Waits for every rank's handshake, and returns whether the call can go on. Each block must call
-  // it before it touches a peer's buffers. Once it has succeeded, calling it again costs nothing.
-  MOE_INLINE bool wait() {
-    if (is_done_) return true;
-    bool ok = true;
+  // it before it touches a peer's buffers. It is always a block barrier, at which a thread that is
+  // not `ok` fails the block. Once it has succeeded, it is no more than that.
+  MOE_INLINE bool wait(bool ok = true) {
+    if (is_done_) return comm_.sync_ok(ok);
     if constexpr (Backend::kIsNetwork) {
       int peer = threadIdx.x;
       if (!comm_.sync_ok(peer >= comm_.size() ||

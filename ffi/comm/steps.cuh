@@ -1,6 +1,6 @@
 // The flags of a pipeline, in which a work item consumes what the same item of every rank has
-// produced a few steps earlier. The block's last warp does all signalling and polling, as in NCCL's
-// Simple protocol, so the workers never wait for a system-scope fence.
+// produced a few steps earlier. The block's control warp does all signalling and polling, as in
+// NCCL's Simple protocol, so the other workers never wait for a system-scope fence.
 #pragma once
 
 #include <climits>
@@ -8,8 +8,6 @@
 #include "comm/handshake.cuh"
 
 namespace moe {
-
-constexpr int kWorkers = kControlWarp;
 
 class StepFlags {
  public:
@@ -38,14 +36,16 @@ class StepFlags {
     return !__any_sync(kAllLanes, ready == kFailed);
   }
 
-  // The control warp's whole job, until all ranks have produced all `steps`. Returns false if a
-  // rank has not in time.
+  // The control warp passes flags between the workers and the peers, until all ranks have produced
+  // all `steps`. Returns false if a rank has not in time.
   MOE_INLINE bool relay(int steps) const {
     for (int sent = 0, ready = 0; ready < steps;) {
       int seen, slowest;
       auto has_news = [&] {
         sent = signal_produced(sent);
         seen = steps, slowest = comm_.rank();
+        // This rank is among those polled, so there is no news until it has sent more itself.
+        if (sent == ready) return __nanosleep(20), false;
 #pragma unroll 1
         for (int peer = lane_id(); peer < comm_.size(); peer += 32) {
           FlaggedWord word = load_relaxed(comm_.inbox(peer).steps_produced[item_]);

@@ -21,10 +21,11 @@ class ExpertRouter : public Router {
     int cursor_ints = self.shared_bytes < 128 * 1024 ? 4 * 1024 : 9 * 1024;
     int ranks = self.size;
     int batches = ceil_div(routing.plan.tokens, 32 / routing.plan.top_k);
-    RouterShape shape{ceil_div(routing.experts, ranks), routing.experts};
+    // Counts are sent in pairs, so every row of counters starts at a multiple of 8 bytes.
+    RouterShape shape{ceil_div(routing.experts, ranks), round_up(routing.experts, 2)};
     shape.counts_first = blocks > 1 && (routing.splits || batches > kRecountedBatches * kWarps);
     int room = cursor_ints / shape.counters;
-    shape.warps = std::clamp(ceil_div(batches, blocks), 1, std::min(kWarps, room));
+    shape.warps = std::clamp(ceil_div(batches, blocks), 1, std::min(kControlWarp, room));
     int arrival_ints = finds_arrival_rows ? ranks * shape.local_experts : 0;
     shape.shared_bytes = (shared_ints(shape, ranks) + arrival_ints) * sizeof(int);
     return shape;
@@ -32,17 +33,36 @@ class ExpertRouter : public Router {
 
   // The kCount phase: leaves this item's counts in the workspace, for the other items to add up.
   __device__ void publish_item_counts() const {
-    clear(totals(), shared_ints(shape_, comm_.size()));
-    count(tokens().part(warp_id(), kWarps), totals());
+    clear_counters();
+    count(tokens(), totals());
     __syncthreads();
     publish_totals();
   }
 
+  __device__ void clear_counters() const { clear(totals(), shared_ints(shape_, comm_.size())); }
+
+  // Item 0 calls it before it sends the handshake, after which all items add to the statistics.
+  __device__ void clear_statistics() const {
+    if (warp_id() != kControlWarp) return;
+#pragma unroll 1
+    for (int rank = lane_id(); rank < comm_.size(); rank += 32)
+      route().send_counts[rank] = route().recv_counts[rank] = 0;
+    if (lane_id() == 0) *route().dropped = *route().invalid = 0;
+    __syncwarp();
+  }
+
+  // A small call may count all of the rank's choices in its prologue. Item 0 then sends those
+  // counts in place of send_counts(), and so before count_earlier_choices().
+  __device__ void count_in_prologue() const { count({0, plan().tokens}, first_rows()); }
+  __device__ void send_counts_of_prologue() const { send(first_rows()); }
+
   // Starts each warp's cursors at the number of this rank's choices that come before its own.
-  __device__ void count_earlier_choices() const {
-    clear(totals(), shared_ints(shape_, comm_.size()));
-    if (!shape_.counts_first) count(Range{0, tokens().begin}.part(warp_id(), kWarps), totals());
-    if (warp_id() < shape_.warps) count(warp_tokens(), cursors(warp_id()));
+  __device__ void count_earlier_choices() {
+    if (warp_id() < shape_.warps) first_ids_ = load_first_ids(warp_tokens());
+    if (!shape_.counts_first) count({0, tokens().begin}, totals());
+    for_each_own_batch([&](int, bool, int id) {
+      if (is_valid(id)) atomicAdd(&cursors(warp_id())[id], 1);
+    });
     __syncthreads();
     for_each_counter([&](int i) {
       int running = totals()[i];
@@ -58,19 +78,27 @@ class ExpertRouter : public Router {
     __syncthreads();
   }
 
-  // Item 0 calls it, and then sends the handshake, which releases these counts. It also zeroes the
-  // statistics that all items add to after the handshake.
+  // Item 0 calls it.
   __device__ void send_counts() const {
-    for (int peer = warp_id(); peer < comm_.size(); peer += kWarps)
-      send_expert_counts(comm_, peer, totals(), routing_.experts);
-    if (threadIdx.x < comm_.size())
-      route().send_counts[threadIdx.x] = route().recv_counts[threadIdx.x] = 0;
-    if (threadIdx.x == 0) *route().dropped = *route().invalid = 0;
+    send(totals());
     __syncthreads();
   }
 
-  // Replaces the totals with the whole group's, and finds where this rank's rows start in each
-  // expert's group. Needs the handshake.
+  // Replaces the totals with the whole group's. A block barrier must follow. Returns false in a
+  // thread whose counts have not come.
+  __device__ bool wait_for_group_counts() const {
+    bool ok = true;
+#pragma unroll 1
+    for (int first = 2 * threadIdx.x; first < routing_.experts; first += 2 * kThreads) {
+      auto [all, lower] = wait_for_expert_loads(comm_, first / 2, Cause::kMissing, ok);
+      totals()[first] = all, first_rows()[first] = lower;
+      totals()[first + 1] = all >> 32, first_rows()[first + 1] = lower >> 32;
+    }
+    return ok;
+  }
+
+  // Does the same without waiting, if the counts came before the handshake, as they must over a
+  // network.
   __device__ void sum_group_counts() const {
     for (int expert = threadIdx.x; expert < routing_.experts; expert += kThreads) {
       int total = 0, earlier = 0;
@@ -84,6 +112,10 @@ class ExpertRouter : public Router {
       first_rows()[expert] = earlier;
     }
     __syncthreads();
+  }
+
+  // Finds where this rank's rows start in each expert's group. Needs the group's counts.
+  __device__ void find_first_rows() const {
     for (int rank = warp_id(); rank < comm_.size(); rank += kWarps) {
       for_each_expert_group(rank, [&](int expert, const RowGroup& group) {
         if (expert < routing_.experts) first_rows()[expert] += group.start;
@@ -92,14 +124,12 @@ class ExpertRouter : public Router {
     __syncthreads();
   }
 
-  // Writes the plan. Needs sum_group_counts().
+  // Writes the plan. Needs find_first_rows().
   __device__ void place() const {
-    if (warp_id() < shape_.warps) {
-      for_each_batch(warp_tokens(), [&](int index, bool holds_choice, int id) {
-        record(index, holds_choice, id,
-               place_choice(id, advance_cursor(cursors(warp_id()), is_valid(id), id)));
-      });
-    }
+    for_each_own_batch([&](int index, bool holds_choice, int id) {
+      record(index, holds_choice, id,
+             place_choice(id, advance_cursor(cursors(warp_id()), is_valid(id), id)));
+    });
     __syncthreads();
   }
 
@@ -107,14 +137,12 @@ class ExpertRouter : public Router {
   // It writes a plan whose rows count from this rank's first choice of each expert. Receivers add
   // the rest with arrival_row(), and at the end place_numbered() turns it into the real plan.
   __device__ void number() const {
-    if (warp_id() < shape_.warps) {
-      for_each_batch(warp_tokens(), [&](int index, bool holds_choice, int id) {
-        int position = advance_cursor(cursors(warp_id()), is_valid(id), id);
-        if (!holds_choice) return;
-        plan().ranks[index] = is_valid(id) ? rank_of(id) : -1;
-        plan().rows[index] = position;
-      });
-    }
+    for_each_own_batch([&](int index, bool holds_choice, int id) {
+      int position = advance_cursor(cursors(warp_id()), is_valid(id), id);
+      if (!holds_choice) return;
+      plan().ranks[index] = is_valid(id) ? rank_of(id) : -1;
+      plan().rows[index] = position;
+    });
     __syncthreads();
   }
 
@@ -125,7 +153,7 @@ class ExpertRouter : public Router {
     __syncthreads();
   }
 
-  // Finds where each source's rows start in each of this rank's groups. Needs sum_group_counts().
+  // Finds where each source's rows start in each of this rank's groups. Needs find_first_rows().
   __device__ void find_arrival_rows() const {
     for (int local = threadIdx.x; local < shape_.local_experts; local += kThreads) {
       int expert = comm_.rank() * shape_.local_experts + local;
@@ -170,7 +198,7 @@ class ExpertRouter : public Router {
     return ok;
   }
 
-  // The last item writes them, as it had the least to count. Needs sum_group_counts().
+  // The last item writes them, as it had the least to count. Needs find_first_rows().
   __device__ void write_expert_statistics() const {
     if (item_ != work_items() - 1) return;
     for (int expert = threadIdx.x; expert < routing_.experts; expert += kThreads)
@@ -185,7 +213,7 @@ class ExpertRouter : public Router {
     if (warp_id() == 0) write_group_sizes();
   }
 
-  // How many rows were sent to one of this rank's groups. Needs sum_group_counts().
+  // How many rows were sent to one of this rank's groups. Needs find_first_rows().
   __device__ int rows_for_group(int local) const { return load_of(comm_.rank(), local); }
 
  private:
@@ -206,10 +234,32 @@ class ExpertRouter : public Router {
     return &invalid() + 1 + source * shape_.local_experts;
   }
 
+  template <class Use>
+  MOE_INLINE void for_each_own_batch(Use use) const {
+    if (warp_id() < shape_.warps) for_each_batch(warp_tokens(), first_ids_, use);
+  }
+
+  __device__ void send(const int* counts) const {
+    for (int peer = warp_id(); peer < comm_.size() && warp_id() < kFreeWarps; peer += kFreeWarps)
+      send_expert_counts(comm_, peer, counts, routing_.experts);
+  }
+
+  // This and send() leave the last warps free for the handshake.
   __device__ void count(Range tokens, int* counters) const {
-    for_each_batch(tokens, [&](int, bool, int id) {
-      if (is_valid(id)) atomicAdd(&counters[id], 1);
-    });
+    constexpr int kInFlight = 8;
+    unsigned end = threadIdx.x < kFreeThreads ? tokens.end * plan().top_k : 0;
+#pragma unroll 1
+    for (unsigned first = tokens.begin * plan().top_k + threadIdx.x; first < end;
+         first += kInFlight * kFreeThreads) {
+      int ids[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        ids[i] = first + i * kFreeThreads < end ? routing_.ids[first + i * kFreeThreads] : -1;
+#pragma unroll
+      for (int id : ids) {
+        if (is_valid(id)) atomicAdd(&counters[id], 1);
+      }
+    }
   }
 
   __device__ Choice place_choice(int id, unsigned position) const {
@@ -232,6 +282,8 @@ class ExpertRouter : public Router {
     if (is_valid(id) && !kept) atomicAdd(&dropped(), 1);
     if (id >= routing_.experts) atomicAdd(&invalid(), 1);
   }
+
+  FirstIds first_ids_;  // Of this warp's tokens. It goes through those twice, but loads these once.
 };
 
 }  // namespace moe

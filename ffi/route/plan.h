@@ -26,8 +26,7 @@ struct Plan {
   int32_t* ranks;   // [tokens, top_k], shared; -1 where nothing moves
   int32_t* rows;    // [tokens, top_k], shared
   int32_t* filled;  // [groups]: how many rows of each of this rank's groups hold a token
-
-  MOE_HOST_DEVICE bool has_duplicates() const { return moe::has_duplicates(top_k, layout.kind); }
+  bool expects_duplicates;
 };
 
 // The results of routing beside the plan, named as in jax_moe_comm.Route.

@@ -275,7 +275,9 @@ class RankRouter : public Router {
     int first_thread = work_items() == 1 ? kThreads / 4 - 1 : kThreads - 1;
 #pragma unroll 1
     for (int pair = (first_thread - threadIdx.x) % kThreads; pair * 2 < slots; pair += kThreads) {
-      uint64_t loads = pair * 2 < routing_.experts ? wait_for_expert_loads(comm_, pair, ok) : 0;
+      uint64_t loads = pair * 2 < routing_.experts
+                           ? wait_for_expert_loads(comm_, pair, Cause::kStalled, ok).of_all_ranks
+                           : 0;
 #pragma unroll
       for (int expert = pair * 2; expert < pair * 2 + 2; ++expert, loads >>= 32) {
         int load = expert < routing_.experts ? int(loads) : 0;

@@ -2,6 +2,8 @@
 // a prefix sum. Atomics only ever add up counts or set bits, so the plan is the same in every run.
 #pragma once
 
+#include <cuda/std/array>
+
 #include "comm/counts.cuh"
 #include "comm/handshake.cuh"
 #include "route/choices.cuh"
@@ -78,15 +80,25 @@ class Router {
                : -1;
   }
 
-  // The warp calls `use(index, holds_choice, id)` for each batch of `tokens`, in order.
-  template <class Use>
-  MOE_INLINE void for_each_batch(Range tokens, Use use) const {
-    constexpr int kBatchesInFlight = 4;
-    if (tokens.size() == 0) return;
-    int ids[kBatchesInFlight];
+  static constexpr int kBatchesInFlight = 4;
+  using FirstIds = cuda::std::array<int, kBatchesInFlight>;
+
+  MOE_INLINE FirstIds load_first_ids(Range tokens) const {
+    FirstIds ids;
 #pragma unroll
     for (int i = 0; i < kBatchesInFlight; ++i)
       ids[i] = load_id(tokens.begin + i * batch_.tokens, tokens.end);
+    return ids;
+  }
+
+  // The warp calls `use(index, holds_choice, id)` for each batch of `tokens`, in order.
+  template <class Use>
+  MOE_INLINE void for_each_batch(Range tokens, Use use) const {
+    if (tokens.size() != 0) for_each_batch(tokens, load_first_ids(tokens), use);
+  }
+
+  template <class Use>
+  MOE_INLINE void for_each_batch(Range tokens, FirstIds ids, Use use) const {
 #pragma unroll 1
     for (int first = tokens.begin; first < tokens.end; first += batch_.tokens) {
       int id = ids[0];

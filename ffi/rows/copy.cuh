@@ -39,9 +39,14 @@ struct Chunk {
   static constexpr int kBytes = 32 * kWords * sizeof(Word);
   Word words[kWords];
 
-  __device__ static int bytes_of(int64_t bytes_left) { return min(bytes_left, int64_t{kBytes}); }
+  // `bytes_left` has 32 bits where the caller knows that those are enough, as that is quicker.
+  template <class Int>
+  __device__ static int bytes_of(Int bytes_left) {
+    return min(bytes_left, Int{kBytes});
+  }
 
-  __device__ static bool holds(int index, int64_t bytes_left) {
+  template <class Int>
+  __device__ static bool holds(int index, Int bytes_left) {
     return int((index * 32 + lane_id()) * sizeof(Word)) < bytes_of(bytes_left);
   }
 
@@ -56,8 +61,8 @@ struct Chunk {
   }
 
   // EvictFirst may follow, here and in store_each().
-  template <class... Policy>
-  MOE_INLINE void store(char* to, int64_t bytes_left, Policy... policy) const {
+  template <class Int, class... Policy>
+  MOE_INLINE void store(char* to, Int bytes_left, Policy... policy) const {
     Word* first = reinterpret_cast<Word*>(to) + lane_id();
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -66,21 +71,30 @@ struct Chunk {
   }
 
   // Stores it at the address that each of `lanes` holds in `to`.
-  template <class... Policy>
-  MOE_INLINE void store_each(char* to, unsigned lanes, int64_t bytes_left, Policy... policy) const {
+  template <class Int, class... Policy>
+  MOE_INLINE void store_each(char* to, unsigned lanes, Int bytes_left, Policy... policy) const {
     for_each_lane(lanes,
                   [&](int lane) { store(shuffle_pointer(to, lane), bytes_left, policy...); });
   }
 
-  MOE_INLINE void load_shared(const char* from, int64_t bytes_left) {
+  // Shared memory always has room for a whole chunk. Words past the row's end may hold anything.
+  MOE_INLINE void load_shared(const char* from) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      words[i] =
-          holds(i, bytes_left) ? reinterpret_cast<const Word*>(from)[i * 32 + lane_id()] : Word{};
-    }
+    for (int i = 0; i < kWords; ++i)
+      words[i] = reinterpret_cast<const Word*>(from)[i * 32 + lane_id()];
   }
 
-  // Shared memory always has room for a whole chunk.
+  MOE_INLINE void load_shared(const char* from, int64_t bytes_left) {
+    load_shared(from);
+    clear_past(bytes_left);
+  }
+
+  template <class Int>
+  MOE_INLINE void clear_past(Int bytes_left) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = holds(i, bytes_left) ? words[i] : Word{};
+  }
+
   MOE_INLINE void store_shared(char* to) const {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) reinterpret_cast<Word*>(to)[i * 32 + lane_id()] = words[i];

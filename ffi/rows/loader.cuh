@@ -23,12 +23,12 @@ class RowLoader {
   // calls `use(lane, offset, buffer)`. The chunk is in the buffer, packed if `codec` quantises, and
   // `use` may overwrite it. Plain rows that are not `is_wide` are left for `use` to load.
   template <int kChunkBytes, class Use>
-  MOE_INLINE void for_each_chunk(unsigned lanes, const char* row, int64_t bytes, Codec codec,
+  MOE_INLINE void for_each_chunk(unsigned lanes, const char* row, int bytes, Codec codec,
                                  bool is_wide, Use use) const {
     static_assert(kChunkBytes <= kBufferBytes);
     struct Cursor {
       unsigned lanes;
-      int64_t offset;
+      int offset;
     };
     auto advance = [&](Cursor& cursor) {
       cursor.lanes &= cursor.lanes - 1;
@@ -47,9 +47,11 @@ class RowLoader {
         __syncwarp();
       }
       if (loaded.offset < bytes && (is_wide || codec.quantises())) {
-        int64_t offset = codec.quantises() ? codec.packed_offset(loaded.offset) : loaded.offset;
-        start_loading(buffer, shuffle_pointer(row, first_lane(loaded.lanes)) + offset,
-                      codec.packed_bytes(min(bytes - loaded.offset, int64_t{kChunkBytes})));
+        int offset = codec.quantises() ? codec.packed_offset(loaded.offset) : loaded.offset;
+        int own = lane_id() * 16;
+        start_loading(__cvta_generic_to_shared(buffer) + own,
+                      shuffle_pointer(row, first_lane(loaded.lanes)) + unsigned(offset + own),
+                      codec.packed_bytes(min(bytes - loaded.offset, kChunkBytes)) - own);
         advance(loaded);
       }
       // Every turn commits a group, even an empty one, so that wait_for_oldest() can count turns.
@@ -66,35 +68,31 @@ class RowLoader {
   }
 
  private:
-  MOE_INLINE static void start_loading(char* buffer, const char* from, int bytes) {
-    uint32_t to = __cvta_generic_to_shared(buffer) + lane_id() * 16;
-    from += lane_id() * 16, bytes -= lane_id() * 16;
-#pragma unroll
-    for (int offset = 0; offset < kBufferBytes; offset += 32 * 16) {
-      if (offset >= bytes) continue;
+  template <int kOffset = 0>
+  MOE_INLINE static void start_loading(uint32_t to, const char* from, int bytes) {
+    if (kOffset < bytes) {
       // The cache hint gains up to a tenth. But some versions of ptxas before 13.4 can turn it into
       // an illegal instruction here, so of those only the tested one gets it.
 #if (CUDART_VERSION == 13000 && __CUDA_ARCH__ == 900) || CUDART_VERSION >= 13040
       asm volatile(
-          "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + offset),
-          "l"(from + offset), "l"(EvictFirst::policy())
+          "cp.async.cg.shared.global.L2::cache_hint [%0 + %2], [%1 + %2], 16, %3;" ::"r"(to),
+          "l"(from), "n"(kOffset), "l"(EvictFirst::policy())
           : "memory");
 #else
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + offset),
-                   "l"(from + offset)
+      asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;" ::"r"(to), "l"(from),
+                   "n"(kOffset)
                    : "memory");
 #endif
     }
+    if constexpr (kOffset + 32 * 16 < kBufferBytes)
+      start_loading<kOffset + 32 * 16>(to, from, bytes);
   }
 
   MOE_INLINE void wait_for_oldest() const {
-    if (total_bytes_ == 4 * kBufferBytes) {
-      asm volatile("cp.async.wait_group 3;" ::: "memory");
-    } else if (total_bytes_ == 2 * kBufferBytes) {
-      asm volatile("cp.async.wait_group 1;" ::: "memory");
-    } else {
-      asm volatile("cp.async.wait_group 0;" ::: "memory");
-    }
+    // Each wait is stricter than the one before it. Written so, they take no branches.
+    asm volatile("cp.async.wait_group 3;" ::: "memory");
+    if (total_bytes_ < 4 * kBufferBytes) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (total_bytes_ < 2 * kBufferBytes) asm volatile("cp.async.wait_group 0;" ::: "memory");
     __syncwarp();
   }
 

@@ -77,10 +77,14 @@ struct Combine {
   uint8_t poison;
 
   // `direct` stages the sums of duplicates, or all sums if they are to be quantised.
-  bool stages() const { return stages_sums(plan.top_k, plan.layout.kind, codec.wire); }
-  int64_t staging_bytes(int ranks) const {
+  bool stages() const { return stages_sums(plan.expects_duplicates, codec.wire); }
+  int tokens_at_a_time(int ranks) const { return staged_tokens(plan.tokens, token_bytes(ranks)); }
+  int64_t staging_bytes(int ranks) const { return tokens_at_a_time(ranks) * token_bytes(ranks); }
+
+ private:
+  int64_t token_bytes(int ranks) const {
     int64_t staged_bytes = codec.quantises() ? codec.packed_offset(row_bytes) : row_bytes;
-    return stages() * staged_bytes * plan.tokens * staging_rows(plan.top_k, ranks);
+    return stages() * staged_bytes * staging_rows(plan.top_k, ranks);
   }
 };
 

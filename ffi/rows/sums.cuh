@@ -54,6 +54,19 @@ class Total {
   typename F::Values sums_[F::kWords] = {};
 };
 
+template <class Weight>
+struct Term {
+  const char* row;
+  Weight weight;
+};
+
+// This is outside Terms so that a kernel with several kinds of those has the memory only once.
+template <class Weight>
+MOE_INLINE Term<Weight>* list_of_warp() {
+  __shared__ Term<Weight> lists[kWarps][kMaxTopK];
+  return lists[warp_id()];
+}
+
 // A warp's list of the rows that it adds up next, in the order in which they are added.
 template <class F, int kRowsInFlight = 3, Caching kCaching = Caching::kReadOnce>
 class Terms {
@@ -110,15 +123,7 @@ class Terms {
   }
 
  private:
-  struct Term {
-    const char* row;
-    Sum weight;
-  };
-
-  __device__ static Term* list() {
-    __shared__ Term lists[kWarps][kMaxTopK];
-    return lists[warp_id()];
-  }
+  __device__ static Term<Sum>* list() { return list_of_warp<Sum>(); }
 
   int count_;
 };

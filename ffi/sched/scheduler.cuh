@@ -114,6 +114,7 @@ class Scheduler {
   MOE_INLINE bool start(Prologue prologue) {
     wait_for_earlier_kernels();
     if (warp_id() == kControlWarp) {
+      if (blockIdx.x != 0) inject_delay(comm_.self(), DelayPoint::kBeforeTickets);
       comm_.load_state();
     } else if (threadIdx.x < kFreeThreads) {
       prologue();

@@ -134,7 +134,9 @@ class Frame {
     const CallAttributes& a = attributes_;
     Layout layout{LayoutKind(a.layout), int(a.rows), int(a.groups),
                   int(a.align),         a.pad_empty, a.zero_padding};
-    return {layout, int(a.tokens), int(a.top_k), nullptr, nullptr, nullptr};
+    bool is_collective = caller_.collective != CallKind::kNone;
+    bool duplicates = expects_duplicates(a.top_k, layout.kind, a.groups, is_collective);
+    return {layout, int(a.tokens), int(a.top_k), nullptr, nullptr, nullptr, duplicates};
   }
 
   Plan plan() {

@@ -151,8 +151,11 @@ def combine(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire)
     verbatim = path.combines_bits(plan)
     rows = Rows.as_words(y) if verbatim else Rows.of(y, wire, computes=True)
     tokens, top_k = plan.ranks.shape
-    stages = _constants.stages_sums(top_k, path.layout.kind, WIRES.index(wire))
-    staged_rows = stages * tokens * _constants.staging_rows(top_k, path.team.size)
+    layout, is_collective = path.layout, path.collective is not None
+    duplicates = _constants.expects_duplicates(top_k, layout.kind, layout.groups, is_collective)
+    stages = _constants.stages_sums(duplicates, WIRES.index(wire))
+    staged_rows = stages * _constants.staging_rows(top_k, path.team.size)
+    token_bytes = staged_rows * (rows.packed_row_bytes or rows.row_bytes)
     shared = [rows.data] if weights is None else [rows.data, weights]
     (out,) = exchange(
         "combine",
@@ -161,7 +164,7 @@ def combine(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire)
         [rows.result(tokens)],
         [rows],
         shared=[plan.ranks, plan.rows, *shared],
-        staged=[staged_rows * (rows.packed_row_bytes or rows.row_bytes)],
+        staged=[_constants.staged_tokens(tokens, token_bytes) * token_bytes],
         weighted=weights is not None,
         verbatim=verbatim,
         narrow_format=_narrow_format(jnp.float32 if verbatim else y.dtype),

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_moe_comm as moe
-from jax_moe_comm._constants import DelayPoint, LowLatency
+from jax_moe_comm._constants import DelayPoint, LowLatency, packed_room, staged_tokens
 
 import oracle
 from cases import assert_route, assert_same, assert_same_bits, by_rank, draw, draw_ids, run
@@ -31,21 +31,22 @@ class Trip:
     layout: object
     style: str = "messy"
     wire: str | None = None
+    experts: int = EXPERTS
 
     def draw(self, rng):
-        ids = draw_ids(rng, RANKS, self.tokens, self.top_k, EXPERTS, self.style)
+        ids = draw_ids(rng, RANKS, self.tokens, self.top_k, self.experts, self.style)
         weights = None if isinstance(self.layout, moe.PerRank) else draw(rng, ids.shape)
         return draw(rng, (RANKS, self.tokens, self.width), jnp.bfloat16), ids, weights
 
     def dispatch(self, ep, x, ids):
-        return ep.dispatch(x, ids, num_experts=EXPERTS, layout=self.layout, wire=self.wire)
+        return ep.dispatch(x, ids, num_experts=self.experts, layout=self.layout, wire=self.wire)
 
     def run(self, ep, x, ids, weights):
         rows, route = self.dispatch(ep, x, ids)
         return rows, ep.combine(rows, route, weights, wire=self.wire), route
 
     def expect(self, x, ids, weights):
-        routing = oracle.Routing(ids, EXPERTS, self.layout)
+        routing = oracle.Routing(ids, self.experts, self.layout)
         rows = routing.scatter(x, wire=self.wire)
         return rows, routing.combine(rows, weights, self.wire), routing
 
@@ -65,6 +66,7 @@ def test_both_algorithms_give_the_same_bits(rig, layout):
         Trip(1, 8, 7168, layout),  # Short messages.
         Trip(5, 3, 232, layout),  # A row ends one word into a message.
         Trip(97, 5, 2696, layout, "skewed"),  # So it does here, with long messages.
+        Trip(70, 3, 1032, layout, experts=RANKS),  # Only repeated ids make duplicates.
         the_largest(layout),  # By expert, most choices are dropped.
     ]
     rng = np.random.default_rng(40)
@@ -138,7 +140,7 @@ def test_ranks_that_disagree_on_the_algorithm(rig, trip, fitting_calls):
                 assert_same(result, expected[rank])
 
 
-def count_right_turns(rig, trips, turns, repeats=1, **group_options):
+def count_right_turns(rig, trips, turns, repeats=1, points=DelayPoint, fixed_ns=0, **group_options):
     """Makes the trips again and again in a loop, with delayed warps, and checks each on the
     device. Returns how many turns of each trip were right, on each rank.
 
@@ -153,7 +155,7 @@ def count_right_turns(rig, trips, turns, repeats=1, **group_options):
     def job(world):
         mesh = world.mesh()
         ep = world.group(mesh, **group_options)
-        world.inject_faults(ep, list(DelayPoint), random_ns=50_000)
+        world.inject_faults(ep, points, fixed_ns=fixed_ns, random_ns=50_000)
 
         def calls(tally, problems, expected):
             def turn(index, tally):
@@ -200,3 +202,34 @@ def test_a_pipeline_of_many_steps(rig, delays, wire):
     ]
     rig.low_latency = LowLatency.NEVER
     assert (count_right_turns(rig, trips, turns=40, repeats=23, num_sms=2) == 40).all()
+
+
+@pytest.mark.rigs("threads-direct", "threads-stream")
+@pytest.mark.parametrize(
+    "low_latency", [LowLatency.NEVER, LowLatency.WHERE_IT_FITS], ids=lambda mode: mode.name
+)
+def test_one_block_takes_every_work_item(rig, delays, low_latency):
+    """So it goes when other kernels hold the SMs. Each item must start from a clean block."""
+    trips = [
+        Trip(3, 4, 256, moe.Ragged()),
+        Trip(90, 4, 1024, moe.Ragged(300)),
+        Trip(90, 3, 256, moe.PerExpert(100), experts=RANKS),
+        Trip(90, 4, 256, moe.PerRank()),
+        Trip(60, 4, 256, moe.Ragged(), wire="fp8"),
+        Trip(1600, 4, 32, moe.Ragged()),  # These two count in a phase of their own.
+        Trip(1600, 4, 32, moe.PerRank()),
+    ]
+    rig.low_latency = low_latency
+    late_blocks = {"points": [DelayPoint.BEFORE_TICKETS], "fixed_ns": 3_000_000}
+    assert (count_right_turns(rig, trips, turns=5, num_sms=4, **late_blocks) == 5).all()
+
+
+@pytest.mark.parametrize("wire", [None, "nvfp4"])
+def test_a_combine_in_several_kernels(own_rig, delays, wire):
+    """The sums take three kernels, or two if they are packed. The last has the fewest tokens."""
+    trip, repeats = Trip(521, RANKS, 128, moe.Ragged(880), wire=wire), 2048
+    values = trip.width * repeats
+    staged_bytes = packed_room(values) if wire else 2 * values
+    assert staged_tokens(trip.tokens, RANKS * staged_bytes) == (261 if wire else 174)
+    rig = own_rig(RANKS, XLA_PYTHON_CLIENT_MEM_FRACTION="0.04")
+    assert (count_right_turns(rig, [trip], turns=3, repeats=repeats) == 3).all()

@@ -34,14 +34,16 @@ template <class F, bool kQuantises>
 struct StagedSpan {
   using Sum = typename F::Sum;
   using RowChunk = typename F::RowChunk;
+  using Term = moe::Term<Sum>;
   const Comm& comm;
   const Combine& combine;
   int token;
+  int staged_token;  // Its number among this kernel's tokens.
   int64_t begin;
-  int64_t bytes;
+  int bytes;
 
-  // Produces: stages the sums of the tokens that have arrived here.
-  MOE_INLINE void stage_sums() const {
+  // Produces: stages the sums of the tokens that have arrived here from `sources`.
+  MOE_INLINE void stage_sums(Range sources) const {
     auto stage = [&](ArrivedRow<Sum> arrived, unsigned duplicates) {
       int leaders_choice = __shfl_sync(kAllLanes, arrived.choice, first_lane(duplicates));
       char* staged = staged_span(arrived.source, comm.rank(), leaders_choice);
@@ -52,20 +54,16 @@ struct StagedSpan {
       for (unsigned left = __ballot_sync(kAllLanes, duplicates != 0), lanes; left != 0;
            left &= ~lanes) {
         lanes = left;
-        float row_max = 0;
+        float largest = 0;
         if (kQuantises && combine.codec.wire == Wire::kNvfp4) {
           // Its scale for a row takes a pass over all of it, so the tokens go one at a time.
           lanes = __shfl_sync(kAllLanes, duplicates, first_lane(left));
-          sum</*kOnePerRank=*/false>(lanes, lasts, term,
-                                     [&](const RowChunk& sum, int, int64_t, char*) {
-                                       row_max = fmaxf(row_max, lane_max<F>(sum));
-                                     });
-          row_max = codec::warp_max(row_max);
+          largest = max_of_sum(lanes, lasts, term);
         }
-        auto store = [&](const RowChunk& sum, int lane, int64_t offset, char* buffer) {
+        auto store = [&](const RowChunk& sum, int lane, int offset, char* buffer) {
           char* to = shuffle_pointer(staged, lane) + staged_offset(offset);
           if constexpr (kQuantises) {
-            pack<F>(combine.codec, sum, sum.bytes_of(bytes - offset), row_max, to, buffer);
+            pack<F>(combine.codec, sum, sum.bytes_of(bytes - offset), largest, to, buffer);
           } else {
             sum.store(to, bytes - offset);
           }
@@ -73,20 +71,21 @@ struct StagedSpan {
         sum</*kOnePerRank=*/false>(lanes, lasts, term, store);
       }
     };
-    for_arrived_rows<Sum>(comm, combine.plan, token, combine.weights ? kWeightsSlot : kNoWeights,
+    for_arrived_rows<Sum>(comm, combine.plan, token, sources,
+                          combine.weights ? kWeightsSlot : kNoWeights,
                           /*min_rows=*/kQuantises ? 1 : 2, stage);
   }
 
   // Consumes: adds up this rank's token, from its staged sums and its lone rows.
-  MOE_INLINE void add_ranks() const {
-    auto [choice, weight] = load_weighted_choice<Sum>(combine, token);
+  MOE_INLINE void add_ranks(WeightedChoice<Sum> own) const {
+    auto [choice, weight] = own;
     unsigned duplicates = find_duplicates(choice.moves(combine.plan, comm.size()), choice.rank);
     unsigned leaders = __ballot_sync(kAllLanes, is_leader(duplicates));
     unsigned staged = leaders & __ballot_sync(kAllLanes, kQuantises || __popc(duplicates) > 1);
     char* out = combine.out + token * combine.row_bytes + begin;
     if (leaders == 0) {
 #pragma unroll 1
-      for (int64_t offset = 0; offset < bytes; offset += RowChunk::kBytes)
+      for (int offset = 0; offset < bytes; offset += RowChunk::kBytes)
         RowChunk{}.store(out + offset, bytes - offset);
       return;
     }
@@ -103,7 +102,7 @@ struct StagedSpan {
     Term term = by_rank[min(lane_id(), last)];
     __syncwarp();
     sum</*kOnePerRank=*/true>(kAllLanes >> (31 - last), 1u << last, term,
-                              [&](const RowChunk& sum, int, int64_t offset, char*) {
+                              [&](const RowChunk& sum, int, int offset, char*) {
                                 sum.store(out + offset, bytes - offset, EvictFirst{});
                               });
     for_each_lane(staged, [&](int lane) {
@@ -112,11 +111,6 @@ struct StagedSpan {
   }
 
  private:
-  struct Term {
-    const char* row;
-    Sum weight;
-  };
-
   __device__ int64_t staged_offset(int64_t offset) const {
     return kQuantises ? combine.codec.packed_offset(offset) : offset;
   }
@@ -125,9 +119,18 @@ struct StagedSpan {
   // each choice, whichever are fewer.
   __device__ char* staged_span(int source, int owner, int leaders_choice) const {
     int top_k = combine.plan.top_k, rows = staging_rows(top_k, comm.size());
-    int row = token * rows + (rows == top_k ? leaders_choice : owner);
+    int row = staged_token * rows + (rows == top_k ? leaders_choice : owner);
     return comm.peer_buffer(kStagingSlot, source) + row * staged_offset(combine.row_bytes) +
            staged_offset(begin);
+  }
+
+  // The largest finite magnitude in the sum of the terms in `lanes`.
+  MOE_INLINE float max_of_sum(unsigned lanes, unsigned lasts, Term term) const {
+    float largest = 0;
+    sum</*kOnePerRank=*/false>(lanes, lasts, term, [&](const RowChunk& sum, int, int, char*) {
+      largest = fmaxf(largest, lane_max<F>(sum));
+    });
+    return codec::warp_max(largest);
   }
 
   // Adds up the terms in `lanes`, a chunk at a time. Each of `lasts` ends a sum, which goes to
@@ -141,12 +144,13 @@ struct StagedSpan {
     if constexpr (kQuantises && !kOnePerRank && kPacksInRegisters<F>)
       unchanged = lasts & (lasts << 1 | 1) & __ballot_sync(kAllLanes, term.weight == 1);
     Total<F> total;
-    auto add = [&](int lane, int64_t offset, char* buffer) {
+    auto add = [&](int lane, int offset, char* buffer) {
       RowChunk chunk;
       if constexpr (kUnpacks) {
         chunk = unpack<F>(combine.codec, buffer, chunk.bytes_of(bytes - offset), buffer);
       } else if constexpr (F::kIsWide) {
-        chunk.load_shared(buffer, bytes - offset);
+        chunk.load_shared(buffer);
+        if (kQuantises && bytes - offset < chunk.kBytes) chunk.clear_past(bytes - offset);
       } else {
         chunk.load(shuffle_pointer(term.row, lane) + offset, bytes - offset);
       }
@@ -168,23 +172,53 @@ struct StagedSpan {
 
 template <class F, bool kQuantises>
 MOE_KERNEL combine_staged_rows(MOE_PARAM Call call, MOE_PARAM Combine combine,
-                               MOE_PARAM PipelineShape shape) {
+                               MOE_PARAM PipelineShape shape, MOE_PARAM Range tokens) {
   __builtin_assume(combine.codec.type == F::kType);
   Comm comm(call.comm);
   Scheduler scheduler(comm, Phases::one_global(kReadsAndWritesPeers), SendHandshake::kAtStart);
-  auto span_of = [&](int token, int span) {
-    int64_t begin = span * shape.span_bytes();
-    return StagedSpan<F, kQuantises>{comm, combine, token, begin,
-                                     min(shape.span_bytes(), combine.row_bytes - begin)};
+  auto staged = [&](TokenSpan at) {
+    int64_t begin = int64_t{at.span} << shape.span_shift;
+    int bytes = min(int64_t{shape.span_bytes()}, combine.row_bytes - begin);
+    return StagedSpan<F, kQuantises>{comm,  combine, at.token, at.token - tokens.begin,
+                                     begin, bytes};
   };
   auto work = [&](int, int item) {
     if (!scheduler.handshake.wait()) return;
-    shape.run(
-        comm, item, shape.steps_of(combine.plan, item),
-        [&](int token, int span) { span_of(token, span).stage_sums(); },
-        [&](int token, int span) { span_of(token, span).add_ranks(); });
+    comm.sync_ok(shape.run<Arrivals::kProduced>(
+        comm, item, shape.spans_of(tokens, item),
+        [&](int token) { return load_weighted_choice<typename F::Sum>(combine, token); },
+        [&](TokenSpan at, auto own) { staged(at).add_ranks(own); },
+        [&](TokenSpan at, Range sources) { staged(at).stage_sums(sources); }));
   };
   scheduler.run(work, [&] { poison(combine); });
+}
+
+// Floats whose chunks have one word in each lane, and so take few registers.
+template <class F>
+struct ShortChunks : F {
+  static constexpr int kWords = 1;
+  using RowChunk = Chunk<typename F::Word, kWords>;
+};
+
+// Adds up a chunk of a token with duplicates that the call did not expect, and so has not staged.
+// It pulls the row of each of `lanes`, and rounds each rank's sum as that rank would have.
+template <class F>
+MOE_INLINE void add_duplicates(unsigned lanes, int rank, const char* row, typename F::Sum weight,
+                               const Rounding& format, char* out, int bytes) {
+  using Short = ShortChunks<F>;
+#pragma unroll 1
+  for (int offset = 0; offset < bytes; offset += Short::RowChunk::kBytes) {
+    Total<Short> total;
+#pragma unroll 1
+    for (unsigned left = lanes, same; left != 0; left &= ~same) {
+      int lowest = __reduce_min_sync(kAllLanes, among(left) ? rank : kMaxRanks);
+      same = left & __ballot_sync(kAllLanes, rank == lowest);
+      Terms<Short, 1> terms(same, lanes_before(same), row, weight);
+      total.template add<true>(terms.template sum<false>(offset, bytes - offset, format), 1,
+                               format);
+    }
+    total.rounded(format).store(out + offset, bytes - offset);
+  }
 }
 
 // With nothing to stage, any warp can take any task: one span of one token. kReadOnce keeps unread
@@ -202,16 +236,22 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
       return load_weighted_choice<Sum>(combine, quotient(task, spans.count()));
     };
     auto add = [&](int task, const WeightedChoice<Sum>& fetched) {
-      int token = quotient(task, spans.count());
+      int token = quotient(task, spans.count()), span = task - token * spans.count();
       const Choice& choice = fetched.choice;
-      bool leader = is_leader(find_duplicates(choice.moves(plan, comm.size()), choice.rank));
-      unsigned leaders = __ballot_sync(kAllLanes, leader);
-      const char* rows = leader ? comm.peer_buffer(kYSlot, choice.rank) : nullptr;
-      Terms<F, 3, kIsLarge ? Caching::kOrdinary : Caching::kReadOnce> terms(
-          leaders, count_lower_ranks(leaders, choice.rank, comm.size()),
-          rows + choice.row * combine.row_bytes, fetched.weight);
+      bool moves = choice.moves(plan, comm.size());
+      unsigned lanes = __ballot_sync(kAllLanes, moves);
+      const char* row = moves ? comm.peer_buffer(kYSlot, choice.rank) : nullptr;
+      row += choice.row * combine.row_bytes;
       char* out = combine.out + token * combine.row_bytes;
-      spans.for_each_chunk(task - token * spans.count(), [&](int64_t offset, int64_t bytes_left) {
+      if (__any_sync(kAllLanes, __popc(find_duplicates(moves, choice.rank)) > 1)) {
+        return spans.for_each_chunk(span, [&](int64_t offset, int64_t bytes_left) {
+          add_duplicates<F>(lanes, choice.rank, row + offset, fetched.weight, combine.rounding,
+                            out + offset, F::RowChunk::bytes_of(bytes_left));
+        });
+      }
+      Terms<F, 3, kIsLarge ? Caching::kOrdinary : Caching::kReadOnce> terms(
+          lanes, count_lower_ranks(lanes, choice.rank, comm.size()), row, fetched.weight);
+      spans.for_each_chunk(span, [&](int64_t offset, int64_t bytes_left) {
         terms.template sum<true>(offset, bytes_left, combine.rounding)
             .store(out + offset, bytes_left);
       });
@@ -239,11 +279,19 @@ void launch_kernel(CallBuilder& builder, const Combine& combine) {
   int64_t shortest_span = combine.codec.wire == Wire::kNvfp4 ? combine.row_bytes : 0;
   bool quantises = combine.codec.quantises();
   auto count_spans = [&](int64_t span_bytes) { return ceil_div(combine.row_bytes, span_bytes); };
-  auto shape = PipelineShape::of(plan, builder.blocks, quantises, shortest_span, count_spans);
+  auto shape = PipelineShape::of(plan, builder, quantises, shortest_span, count_spans);
   add_row_loaders(builder);
-  builder.launch(quantises ? preloaded<combine_staged_rows<F, true>>
-                           : preloaded<combine_staged_rows<F, false>>,
-                 combine, shape);
+  auto kernel = quantises ? preloaded<combine_staged_rows<F, true>>
+                          : preloaded<combine_staged_rows<F, false>>;
+  // The scratch memory holds the sums of so many tokens at a time. Each kernel starts with its own
+  // handshake, so no peer stages a sum there before this rank has added up the previous ones.
+  int at_a_time = combine.tokens_at_a_time(builder.comm.self.size);
+  Range tokens{0, 0};
+  do {
+    tokens = {tokens.end, tokens.end + std::min(at_a_time, plan.tokens - tokens.end)};
+    builder.sign({tokens.end});
+    builder.launch(kernel, combine, shape, tokens);
+  } while (tokens.end < plan.tokens);
 }
 
 }  // namespace

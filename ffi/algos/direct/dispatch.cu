@@ -23,7 +23,8 @@ namespace {
 
 enum Phase { kCount, kPlan, kSend };
 
-// Ragged and PerExpert. A row depends on all ranks' counts, so they are sent before the handshake.
+// Ragged and PerExpert. A row depends on all ranks' counts, so no token leaves before those have
+// come.
 template <bool kFastPath>
 MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
                               MOE_PARAM RouterShape shape, MOE_PARAM PipelineShape pipeline) {
@@ -31,20 +32,28 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
   Scheduler scheduler(comm, call.phases, SendHandshake::kByKernel);
   const Plan& plan = dispatch.plan;
   __builtin_assume(plan.layout.kind != LayoutKind::kPerRank);
+  bool has_counted = !shape.counts_first && !dispatch.splits;  // By the time of its first item.
   auto work = [&](int phase, int item) {
     ExpertRouter router(comm, dispatch, shape, item);
     bool is_first_phase = phase == (shape.counts_first ? kCount : kSend);
     if (is_first_phase && !expand_splits(comm, dispatch, router.tokens())) return;
     if (phase == kCount) return router.publish_item_counts();
+    if (!has_counted) router.clear_counters();
+    // The control warp does no counting, so its fence takes no time of its own.
+    if (item == 0) router.clear_statistics(), scheduler.handshake.send();
+    if (warp_id() == kControlWarp) scheduler.handshake.declare_writes_once();
+    if (item == 0 && has_counted) router.send_counts_of_prologue();
     router.count_earlier_choices();
-    if (item == 0) router.send_counts(), scheduler.handshake.send();
-    if (!scheduler.handshake.wait()) return;
-    router.sum_group_counts();  // All ranks now agree on where each expert's rows start.
-    router.place();             // Writes the plan for this item's tokens.
+    if (item == 0 && !has_counted) router.send_counts();
+    has_counted = false;  // A block may get several items.
+    if (!scheduler.handshake.wait(router.wait_for_group_counts())) return;
+    router.find_first_rows();  // All ranks now agree on where each expert's rows start.
+    router.place();            // Writes the plan for this item's tokens.
     router.send_token_counts();
+    bool ok = true;
     if (pipeline.spans != 0) {
-      pipe_tokens<kFastPath>(comm, plan, dispatch.payload, pipeline, item,
-                             pipeline.steps_of(router.tokens()));
+      ok = pipe_tokens<kFastPath>(comm, plan, dispatch.payload, pipeline, item,
+                                  pipeline.spans_of(router.tokens()));
     } else {
       send_tokens<kFastPath>(comm, plan, dispatch.payload, item, router.tokens(),
                              /*has_whole_plan=*/false);
@@ -53,9 +62,14 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     zero_padding(plan.layout, dispatch.payload, item,
                  [&](int group) { return router.rows_for_group(group); });
     router.write_expert_statistics();
-    comm.sync_ok(comm.failed() || router.receive_token_counts());
+    comm.sync_ok(ok && router.receive_token_counts());
   };
-  scheduler.run(work, [&] { poison(dispatch, comm.size()); });
+  if (has_counted) ExpertRouter(comm, dispatch, shape, 0).clear_counters();
+  scheduler.run(
+      work, [&] { poison(dispatch, comm.size()); },
+      [&] {
+        if (has_counted) ExpertRouter(comm, dispatch, shape, 0).count_in_prologue();
+      });
 }
 
 // PerRank. No row depends on a peer's counts, so the handshake is sent as the kernel starts. Every
@@ -86,21 +100,21 @@ MOE_KERNEL dispatch_by_rank(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     }
     if (item == 0) router.send_counts();
     if (!shape.counts_first) router.place_small_call();
-    if (!scheduler.handshake.wait()) return;
-    __syncthreads();  // Other warps wrote the plan, and a repeated wait() is no block barrier.
+    if (!scheduler.handshake.wait())
+      return;  // Each warp now also sees the others' part of the plan.
     if (!shape.counts_first) router.send_local_ids(kIdsSlot, router.tokens(), 0);
-    bool has_counts = true;
-    router.write_statistics(has_counts);
+    bool ok = true;
+    router.write_statistics(ok);
     zero_padding(plan.layout, dispatch.payload, item,
-                 [&](int source) { return wait_for_token_count(comm, source, has_counts); });
+                 [&](int source) { return wait_for_token_count(comm, source, ok); });
     if (!kFastPath && pipeline.spans != 0) {  // Only quantised fields need it here.
-      pipe_tokens<kFastPath>(comm, plan, dispatch.payload, pipeline, item,
-                             pipeline.steps_of(router.tokens()));
+      ok &= pipe_tokens<kFastPath>(comm, plan, dispatch.payload, pipeline, item,
+                                   pipeline.spans_of(router.tokens()));
     } else {
       send_tokens<kFastPath>(comm, plan, dispatch.payload, item, router.tokens(),
                              shape.counts_first);
     }
-    comm.sync_ok(has_counts);
+    comm.sync_ok(ok);
   };
   RankRouter(comm, dispatch, shape, 0).clear_marks();
   scheduler.run(
@@ -118,8 +132,8 @@ MOE_KERNEL redispatch_rows(MOE_PARAM Call call, MOE_PARAM Redispatch redispatch,
     zero_padding(plan, redispatch.payload, item);
     if (!scheduler.handshake.wait()) return;
     if (pipeline.spans != 0) {
-      pipe_tokens<kFastPath>(comm, plan, redispatch.payload, pipeline, item,
-                             pipeline.steps_of(plan, item));
+      comm.sync_ok(pipe_tokens<kFastPath>(comm, plan, redispatch.payload, pipeline, item,
+                                          pipeline.spans_of({0, plan.tokens}, item)));
     } else {
       Range own = Range{0, plan.tokens}.part(item, work_items());
       send_tokens<kFastPath>(comm, plan, redispatch.payload, item, own, /*has_whole_plan=*/true);
@@ -157,11 +171,11 @@ PipelineShape add_payload(CallBuilder& builder, const Plan& plan, const Payload&
     // nvfp4's scale for a row takes a pass over all of it.
     if (field.codec.wire == Wire::kNvfp4) shortest_span = std::max(shortest_span, field.row_bytes);
   }
-  bool is_piped = payload.row_bytes() != 0 && (packs || plan.has_duplicates());
+  bool is_piped = payload.row_bytes() != 0 && (packs || plan.expects_duplicates);
   builder.phases.add_global(kSend, is_piped ? kReadsAndWritesPeers : kWritesPeers);
   if (!is_piped) return {};
   add_row_loaders(builder);
-  return PipelineShape::of(plan, builder.blocks, packs, shortest_span, [&](int64_t span_bytes) {
+  return PipelineShape::of(plan, builder, packs, shortest_span, [&](int64_t span_bytes) {
     int spans = 0;
     for (const Field& field : payload) spans += ceil_div(field.row_bytes, span_bytes);
     return spans;

@@ -9,64 +9,100 @@
 
 namespace moe::direct {
 
-// The same on all ranks. Step n is span n % spans of token n / spans.
+// A span of the tokens at one position.
+struct TokenSpan {
+  int token;
+  int span;
+};
+
+// Whether a call produces the arrivals, as a combine does, or consumes them.
+enum class Arrivals { kProduced, kConsumed };
+
+// The same on all ranks. A call numbers its spans by token, and then by offset.
 struct PipelineShape {
   int span_shift;  // A span's bytes are 2 to this power.
   int spans;
+  // If spans are too few to keep a block's warps busy, each takes 2 to this power of steps. Each of
+  // those has the arrivals from a part of the ranks, and one also has this rank's own token.
+  int part_shift;
   int lag;
 
   // `count_spans(span_bytes)` gives a token's spans, and none may be under `shortest_span` bytes.
   template <class CountSpans>
-  static PipelineShape of(const Plan& plan, int blocks, bool quantises, int64_t shortest_span,
-                          CountSpans count_spans) {
+  static PipelineShape of(const Plan& plan, const CallBuilder& builder, bool quantises,
+                          int64_t shortest_span, CountSpans count_spans) {
     // What all blocks have produced and not yet consumed should fit the L2 cache. Quantised rows
     // take less room there, and their steps take longer.
     constexpr int64_t kBytesInCache = 352 << 10;
     constexpr int kLongestLag = 24;
-    static_assert(kLongestLag <= kMaxLag);
+    static_assert(kWarps <= kLongestLag && kLongestLag <= kMaxLag);
     int64_t longest_step = quantises ? 32 << 10 : 16 << 10;
-    int shortest_lag = quantises ? kWorkers : kWorkers / 2 + 1;
+    int shortest_lag = quantises ? kWarps : kWarps / 2;
+    if (shortest_span > 1 << 30) throw std::runtime_error("nvfp4 takes rows of at most 1 GiB");
 
     auto spans = [&](int shift) { return int(count_spans(int64_t{1} << shift)); };
     auto step_bytes = [&](int shift) { return int64_t{plan.top_k} << shift; };
-    auto keeps_workers_busy = [&](int shift) {
-      return int64_t{plan.tokens} * spans(shift) >= kWorkers / 2 * blocks;
+    auto item_spans = [&](int shift) {
+      return ceil_div<int64_t>(int64_t{plan.tokens} * spans(shift), builder.blocks);
     };
     int shift = __builtin_ctz(RowLoader::kBufferBytes);
     while (int64_t{1} << shift < shortest_span) ++shift;
     // Longer spans have less overhead.
-    while (step_bytes(shift + 1) <= longest_step && keeps_workers_busy(shift + 1)) ++shift;
+    while (step_bytes(shift + 1) <= longest_step && item_spans(shift + 1) >= kWarps) ++shift;
+    int part_shift = 0;
+    while (item_spans(shift) << (part_shift + 1) <= 2 * kWarps &&
+           2 << part_shift <= builder.comm.self.size)
+      ++part_shift;
     int lag = std::clamp<int>(kBytesInCache / step_bytes(shift), shortest_lag, kLongestLag);
-    return {shift, spans(shift), lag};
+    if (item_spans(shift) <= kWarps) lag = kLongestLag;
+    return {shift, spans(shift), part_shift, lag};
   }
 
-  __device__ int64_t span_bytes() const { return int64_t{1} << span_shift; }
-  __device__ Range steps_of(Range tokens) const {
+  __device__ int span_bytes() const { return 1 << span_shift; }
+  __device__ Range spans_of(Range tokens) const {
     return {tokens.begin * spans, tokens.end * spans};
   }
-  // An even part of all steps, for a call whose plan is already written.
-  __device__ Range steps_of(const Plan& plan, int item) const {
-    return steps_of({0, plan.tokens}).part(item, work_items());
+  // An even part of those, for a call whose plan is already written.
+  __device__ Range spans_of(Range tokens, int item) const {
+    return spans_of(tokens).part(item, work_items());
   }
 
-  // Runs those steps. A warp calls `produce(token, span)` and `consume(token, span)`.
-  template <class Produce, class Consume>
-  MOE_INLINE void run(Comm& comm, int item, Range steps, Produce produce, Consume consume) const {
-    auto by_token = [&](auto use) {
-      return [=](int step) {
-        int token = quotient(step, spans);
-        use(token, step - token * spans);
-      };
+  // Runs the steps of the item's `own` spans, and returns as run_pipeline() does. A warp calls
+  // `use_token(span, fetch(token))` for this rank's token, and `use_arrivals(span, sources)` for
+  // those of some ranks.
+  template <Arrivals kArrivals, class Fetch, class UseToken, class UseArrivals>
+  MOE_INLINE bool run(const Comm& comm, int item, Range own, Fetch fetch, UseToken use_token,
+                      UseArrivals use_arrivals) const {
+    int last_part = (1 << part_shift) - 1;
+    auto span_of = [&](int step) {
+      int token = quotient(step >> part_shift, spans);
+      return TokenSpan{token, (step >> part_shift) - token * spans};
     };
-    run_pipeline(comm, item, steps, lag, by_token(produce), by_token(consume));
+    auto arrivals = [&](int step, auto...) {
+      int part = step & last_part;
+      use_arrivals(span_of(step),
+                   Range{part * comm.size() >> part_shift, (part + 1) * comm.size() >> part_shift});
+    };
+    Range steps{own.begin << part_shift, own.end << part_shift};
+    if constexpr (kArrivals == Arrivals::kProduced) {
+      return run_pipeline(
+          comm, item, steps, lag, arrivals, [&](int step) { return fetch(span_of(step).token); },
+          [&](int step, auto fetched) {
+            if ((step & last_part) == last_part) use_token(span_of(step), fetched);
+          });
+    } else {
+      auto produce = [&](int step) {
+        if ((step & last_part) == 0) use_token(span_of(step), fetch(span_of(step).token));
+      };
+      return run_pipeline(comm, item, steps, lag, produce, [](int) { return 0; }, arrivals);
+    }
   }
 };
 
-// Gives each worker as many buffers as there is room for, so call it after add_router().
+// Gives each warp as many buffers as there is room for, so call it after add_router().
 inline void add_row_loaders(CallBuilder& builder) {
-  int room = (builder.comm.self.shared_bytes - builder.warp_memory_offset()) / kWorkers;
+  int room = (builder.comm.self.shared_bytes - builder.warp_memory_offset()) / kWarps;
   builder.comm.warp_memory_bytes = RowLoader::bytes_within(room);
-  builder.warps_with_memory = kWorkers;
 }
 
 MOE_INLINE RowLoader loader_of(const Comm& comm) {
@@ -82,29 +118,29 @@ struct alignas(16) ArrivedRow {
   Weight weight;
 };
 
-// Finds the rows that `token` of each rank has here, if it has at least `min_rows`. For up to 32 of
-// them at a time, the warp calls `use(row, duplicates)`. Each lane gets one row, and the lanes that
-// have rows of the same token. A lane that is left over gets no such lanes.
+// Finds the rows that `token` of each of `sources` has here, if it has at least `min_rows`. For up
+// to 32 of them at a time, the warp calls `use(row, duplicates)`. Each lane gets one row, and the
+// lanes that have rows of the same token. A lane that is left over gets no such lanes.
 template <class Weight, class Use>
-MOE_INLINE void for_arrived_rows(const Comm& comm, const Plan& plan, int token, int weights_slot,
-                                 int min_rows, Use use) {
+MOE_INLINE void for_arrived_rows(const Comm& comm, const Plan& plan, int token, Range sources,
+                                 int weights_slot, int min_rows, Use use) {
   constexpr int kInFlight = 4;
   auto* list = loader_of(comm).scratch<ArrivedRow<Weight>>();
 #pragma unroll 1
-  for (int first = 0; first < comm.size();) {
+  for (int first = sources.begin; first < sources.end;) {
     // A batch here holds this one token of several ranks, so `batch.tokens` counts ranks.
     TokenBatch batch(plan.top_k);
     int choice = lane_id() - batch.token_of_lane * plan.top_k, index = token * plan.top_k + choice;
     unsigned own_lanes = batch.lanes_of(batch.token_of_lane, plan.top_k);
     int count = 0;
 #pragma unroll 1
-    for (bool is_full = false; first < comm.size() && !is_full;) {
+    for (bool is_full = false; first < sources.end && !is_full;) {
       ArrivedRow<Weight> rows[kInFlight];
       int ranks[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         ranks[i] = -1;
-        if (!batch.holds_choice(first + i * batch.tokens, comm.size())) continue;
+        if (!batch.holds_choice(first + i * batch.tokens, sources.end)) continue;
         // Each rank starts with a different source, to keep all links busy.
         int source = first + i * batch.tokens + batch.token_of_lane + comm.rank();
         if (source >= comm.size()) source -= comm.size();
@@ -115,7 +151,7 @@ MOE_INLINE void for_arrived_rows(const Comm& comm, const Plan& plan, int token, 
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first >= comm.size()) break;
+        if (first >= sources.end) break;
         bool is_here =
             ranks[i] == comm.rank() && Choice{ranks[i], rows[i].row}.moves(plan, comm.size());
         int own_rows = __popc(__ballot_sync(kAllLanes, is_here) & own_lanes);

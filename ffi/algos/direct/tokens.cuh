@@ -26,7 +26,8 @@ MOE_INLINE Way way_of(const Field& field) {
 
 // With a warp to each narrow row most lanes would be idle, so here a warp takes a batch of tokens.
 inline __device__ __noinline__ void send_narrow_tokens(const CommParams& params, const Plan& plan,
-                                                       const Field& field, int slot, Range tokens) {
+                                                       const Field& field, int slot, Range tokens,
+                                                       bool only_leaders) {
   constexpr int kInFlight = 4;
   Comm comm(params);
   TokenBatch batch(plan.top_k);
@@ -35,10 +36,11 @@ inline __device__ __noinline__ void send_narrow_tokens(const CommParams& params,
     int index = first * plan.top_k + lane_id();
     Choice choice;
     if (batch.holds_choice(first, tokens.end)) choice = {plan.ranks[index], plan.rows[index]};
-    bool moves = choice.moves(plan, comm.size());
-    char* own_target = is_leader(find_duplicates(moves, choice.rank, batch.token_of_lane))
-                           ? comm.peer_buffer(slot, choice.rank) + choice.row * field.row_bytes
-                           : nullptr;
+    bool crosses = choice.moves(plan, comm.size());
+    if (only_leaders)
+      crosses = is_leader(find_duplicates(crosses, choice.rank, batch.token_of_lane));
+    char* own_target =
+        crosses ? comm.peer_buffer(slot, choice.rank) + choice.row * field.row_bytes : nullptr;
     const char* own_source = field.tokens + (first + batch.token_of_lane) * field.row_bytes;
     with_widest_chunk(field.row_bytes, [&](auto chunk) {
       using Word = std::remove_reference_t<decltype(chunk.words[0])>;
@@ -64,21 +66,21 @@ inline __device__ __noinline__ void send_narrow_tokens(const CommParams& params,
   }
 }
 
-// The row that this lane's choice has in `slot` on its rank, if it is a leader.
-MOE_INLINE char* leaders_row(const Comm& comm, unsigned duplicates, Choice choice, int slot,
-                             int64_t row_bytes) {
-  char* rows = is_leader(duplicates) ? comm.peer_buffer(slot, choice.rank) : nullptr;
+// The row that this lane's choice has in `slot` on its rank, if the token `crosses` to it.
+MOE_INLINE char* target_row(const Comm& comm, bool crosses, Choice choice, int slot,
+                            int64_t row_bytes) {
+  char* rows = crosses ? comm.peer_buffer(slot, choice.rank) : nullptr;
   return rows + choice.row * row_bytes;
 }
 
-// Quantises the values from `begin` to `end` of a bf16 token, and stores their fp8 codes in each
-// leader's row of `slot`, and their scales in its row of the next slot.
+// Quantises the values from `begin` to `end` of a bf16 token, and stores their fp8 codes in `slot`,
+// and their scales in the next slot, for each choice that it `crosses` to.
 MOE_INLINE void send_codes(const Comm& comm, const Field& field, int slot, int token, Choice choice,
-                           unsigned duplicates, int64_t begin, int64_t end) {
+                           bool crosses, int64_t begin, int64_t end) {
   constexpr int kValues = UsualFloats::RowChunk::kBytes / 2, kValuesPerByte = kFp8Block / 4;
-  unsigned leaders = __ballot_sync(kAllLanes, is_leader(duplicates));
-  char* codes = leaders_row(comm, duplicates, choice, slot, field.row_bytes);
-  char* scales = leaders_row(comm, duplicates, choice, slot + 1, field.row_bytes / kValuesPerByte);
+  unsigned targets = __ballot_sync(kAllLanes, crosses);
+  char* codes = target_row(comm, crosses, choice, slot, field.row_bytes);
+  char* scales = target_row(comm, crosses, choice, slot + 1, field.row_bytes / kValuesPerByte);
   const char* row = field.tokens + 2 * token * field.row_bytes;
   UsualFloats::RowChunk next;
   next.load(row + 2 * begin, 2 * (end - begin), Caching::kL2Only);
@@ -88,7 +90,7 @@ MOE_INLINE void send_codes(const Comm& comm, const Field& field, int slot, int t
     if (first + kValues < end)
       next.load(row + 2 * (first + kValues), 2 * (end - first - kValues), Caching::kL2Only);
     auto packed = PackedChunk<UsualFloats, Wire::kFp8>::quantise(chunk);
-    for_each_lane(leaders, [&](int lane) {
+    for_each_lane(targets, [&](int lane) {
       packed.store(shuffle_pointer(codes, lane) + first,
                    shuffle_pointer(scales, lane) + first / kValuesPerByte,
                    chunk.bytes_of(2 * (end - first)));
@@ -106,7 +108,7 @@ MOE_INLINE void send_tokens(const Comm& comm, const Plan& plan, const Payload& p
   for (int index = 0; index < payload.count; ++index) {
     const Field& field = payload.fields[index];
     int slot = kFirstFieldSlot + index;
-    // A task is one span of one token. It is loaded once, and stored in each leader's row.
+    // A task is one span of one token. It is loaded once, and stored in each of its rows.
     auto for_each_span = [&](int span_bytes, auto send) {
       int spans = ceil_div<uint64_t>(field.row_bytes, span_bytes);
       Tasks tasks = has_whole_plan ? Tasks::across_blocks(comm, index, item, plan.tokens * spans,
@@ -120,36 +122,37 @@ MOE_INLINE void send_tokens(const Comm& comm, const Plan& plan, const Payload& p
       }
     };
     Way way = way_of<kFastPath>(field);
-    if (way == Way::kNarrow) send_narrow_tokens(comm.params(), plan, field, slot, own);
+    if (way == Way::kNarrow)
+      send_narrow_tokens(comm.params(), plan, field, slot, own, /*only_leaders=*/false);
     if (way == Way::kWide) {
       with_widest_chunk<kFastPath>(field.row_bytes, [&](auto chunk) {
         for_each_span(chunk.kBytes, [&](int token, Choice choice, int64_t offset) {
           chunk.load(field.tokens + token * field.row_bytes + offset, field.row_bytes - offset,
                      Caching::kL2Only);
-          unsigned duplicates = find_duplicates(choice.moves(plan, comm.size()), choice.rank);
-          chunk.store_each(leaders_row(comm, duplicates, choice, slot, field.row_bytes) + offset,
-                           __ballot_sync(kAllLanes, is_leader(duplicates)),
-                           field.row_bytes - offset);
+          bool moves = choice.moves(plan, comm.size());
+          chunk.store_each(target_row(comm, moves, choice, slot, field.row_bytes) + offset,
+                           __ballot_sync(kAllLanes, moves), field.row_bytes - offset);
         });
       });
     }
     if (way == Way::kAsCodes) {
       constexpr int kSpanValues = 2048;
       for_each_span(kSpanValues, [&](int token, Choice choice, int64_t first) {
-        send_codes(comm, field, slot, token, choice,
-                   find_duplicates(choice.moves(plan, comm.size()), choice.rank), first,
+        send_codes(comm, field, slot, token, choice, choice.moves(plan, comm.size()), first,
                    min(first + kSpanValues, field.row_bytes));
       });
     }
   }
 }
 
-// A span of the pipeline: the bytes from `begin` to `end` of a field's rows.
+// A span of the pipeline: `bytes` of a field's rows, from `begin` on.
 struct FieldSpan {
   const Field& field;
   int slot;
   int64_t begin;
-  int64_t end;
+  int bytes;
+
+  __device__ int64_t end() const { return begin + bytes; }
 
   __device__ static int count(const Field& field, const PipelineShape& shape) {
     return (field.row_bytes + shape.span_bytes() - 1) >> shape.span_shift;
@@ -161,40 +164,43 @@ struct FieldSpan {
     for (; span >= count(payload.fields[index], shape); ++index)
       span -= count(payload.fields[index], shape);
     const Field& field = payload.fields[index];
-    int64_t begin = span * shape.span_bytes();
+    int64_t begin = int64_t{span} << shape.span_shift;
     return {field, kFirstFieldSlot + index, begin,
-            min(begin + shape.span_bytes(), field.row_bytes)};
+            int(min(int64_t{shape.span_bytes()}, field.row_bytes - begin))};
   }
 };
 
 // Produces: stores a span of a token in its leaders' rows, or packs it for their ranks to pull.
 template <bool kFastPath>
-MOE_INLINE void send_span(const Comm& comm, const Plan& plan, const FieldSpan& span, int token) {
+MOE_INLINE void send_span(const Comm& comm, const Plan& plan, const FieldSpan& span, int token,
+                          Choice choice) {
   const Field& field = span.field;
   Way way = way_of<kFastPath>(field);
   const char* row = field.tokens + token * field.row_bytes;
   if (way == Way::kPacked) {
     char* packed = field.packed + token * field.codec.packed_offset(field.row_bytes);
     return is_usual(field)
-               ? pack_span<UsualFloats>(field.codec, row, span.begin, span.end, packed, {})
-               : pack_unusual_span(field, row, span.begin, span.end, packed, comm.warp_memory());
+               ? pack_span<UsualFloats>(field.codec, row, span.begin, span.end(), packed, {})
+               : pack_unusual_span(field, row, span.begin, span.end(), packed, comm.warp_memory());
   }
-  Choice choice = load_choice(plan, token);
   auto duplicates = [&] { return find_duplicates(choice.moves(plan, comm.size()), choice.rank); };
   if (way == Way::kAsCodes)
-    return send_codes(comm, field, span.slot, token, choice, duplicates(), span.begin, span.end);
+    return send_codes(comm, field, span.slot, token, choice, is_leader(duplicates()), span.begin,
+                      span.end());
   if (way != Way::kWide) return;
   with_widest_chunk<kFastPath>(field.row_bytes, [&](auto chunk) {
 #pragma unroll 1
-    for (int64_t offset = span.begin; offset < span.end; offset += chunk.kBytes) {
-      chunk.load(row + offset, span.end - offset, EvictFirst{});
+    for (int offset = 0; offset < span.bytes; offset += chunk.kBytes) {
+      chunk.load(row + span.begin + offset, span.bytes - offset, EvictFirst{});
       // The choice is first used here, so that its load and the row's overlap.
       unsigned own = duplicates();
-      char* target = leaders_row(comm, own, choice, span.slot, field.row_bytes) + offset;
+      char* target = target_row(comm, is_leader(own), choice, span.slot, field.row_bytes) +
+                     span.begin + offset;
       // A row with no duplicates is not read again in this call, so it need not stay in the cache.
       unsigned lone = __ballot_sync(kAllLanes, __popc(own) == 1);
-      chunk.store_each(target, __ballot_sync(kAllLanes, is_leader(own)) & ~lone, span.end - offset);
-      chunk.store_each(target, lone, span.end - offset, EvictFirst{});
+      chunk.store_each(target, __ballot_sync(kAllLanes, is_leader(own)) & ~lone,
+                       span.bytes - offset);
+      chunk.store_each(target, lone, span.bytes - offset, EvictFirst{});
     }
   });
 }
@@ -202,7 +208,8 @@ MOE_INLINE void send_span(const Comm& comm, const Plan& plan, const FieldSpan& s
 // Consumes: copies a span from each leader's row to its duplicates, or pulls it and unpacks it to
 // all of the token's rows.
 template <bool kFastPath>
-MOE_INLINE void finish_span(const Comm& comm, const Plan& plan, const FieldSpan& span, int token) {
+MOE_INLINE void finish_span(const Comm& comm, const Plan& plan, const FieldSpan& span, int token,
+                            Range sources) {
   using RowChunk = UsualFloats::RowChunk;
   const Field& field = span.field;
   Codec codec = kFastPath ? Codec{} : field.codec;
@@ -215,13 +222,13 @@ MOE_INLINE void finish_span(const Comm& comm, const Plan& plan, const FieldSpan&
              token * codec.packed_offset(field.row_bytes) + codec.packed_offset(span.begin);
     }
     unsigned own_targets = is_packed ? duplicates : duplicates & (duplicates - 1);
-    auto copy = [&](int leader, int64_t offset, char* buffer) {
+    auto copy = [&](int leader, int offset, char* buffer) {
       unsigned targets = __shfl_sync(kAllLanes, own_targets, leader);
-      int bytes = RowChunk::bytes_of(span.end - span.begin - offset);
+      int bytes = RowChunk::bytes_of(span.bytes - offset);
       if (is_packed ? is_usual(field) : is_wide) {
         RowChunk chunk;
         if (is_packed) chunk = unpack<UsualFloats>(codec, buffer, bytes, buffer);
-        if (!is_packed) chunk.load_shared(buffer, bytes);
+        if (!is_packed) chunk.load_shared(buffer);
         return chunk.store_each(to + offset, targets, bytes, EvictFirst{});
       }
       if (is_packed) dequantise(codec, buffer, bytes);
@@ -229,35 +236,37 @@ MOE_INLINE void finish_span(const Comm& comm, const Plan& plan, const FieldSpan&
                    targets, bytes, field.row_bytes);
     };
     loader_of(comm).for_each_chunk<RowChunk::kBytes>(
-        __ballot_sync(kAllLanes, is_leader(duplicates)), from, span.end - span.begin, codec,
-        is_wide, copy);
+        __ballot_sync(kAllLanes, is_leader(duplicates)), from, span.bytes, codec, is_wide, copy);
   };
-  for_arrived_rows<float>(comm, plan, token, kNoWeights, /*min_rows=*/is_packed ? 1 : 2, finish);
+  for_arrived_rows<float>(comm, plan, token, sources, kNoWeights, /*min_rows=*/is_packed ? 1 : 2,
+                          finish);
 }
 
-// For calls with duplicates or with fields to dequantise. It sends the item's `steps`, and finishes
-// those of every rank's same item.
+// For calls with duplicates or with fields to dequantise. It sends the item's `own` spans, and
+// finishes those of every rank's same item. It returns false in a warp that knows of a failure.
 template <bool kFastPath>
-MOE_INLINE void pipe_tokens(Comm& comm, const Plan& plan, const Payload& payload,
-                            const PipelineShape& shape, int item, Range steps) {
+MOE_INLINE bool pipe_tokens(const Comm& comm, const Plan& plan, const Payload& payload,
+                            const PipelineShape& shape, int item, Range own) {
   // A narrow field has one span, and all of the item's are sent before its first step.
 #pragma unroll 1
   for (int index = 0, span = 0; index < payload.count; ++index) {
     const Field& field = payload.fields[index];
     if (way_of<kFastPath>(field) == Way::kNarrow && field.row_bytes != 0) {
       send_narrow_tokens(comm.params(), plan, field, kFirstFieldSlot + index,
-                         {ceil_quotient(steps.begin - span, shape.spans),
-                          ceil_quotient(steps.end - span, shape.spans)});
+                         {ceil_quotient(own.begin - span, shape.spans),
+                          ceil_quotient(own.end - span, shape.spans)},
+                         /*only_leaders=*/true);
     }
     span += FieldSpan::count(field, shape);
   }
-  shape.run(
-      comm, item, steps,
-      [&](int token, int span) {
-        send_span<kFastPath>(comm, plan, FieldSpan::find(payload, shape, span), token);
+  auto in_field = [&](TokenSpan at) { return FieldSpan::find(payload, shape, at.span); };
+  return shape.run<Arrivals::kConsumed>(
+      comm, item, own, [&](int token) { return load_choice(plan, token); },
+      [&](TokenSpan at, Choice choice) {
+        send_span<kFastPath>(comm, plan, in_field(at), at.token, choice);
       },
-      [&](int token, int span) {
-        finish_span<kFastPath>(comm, plan, FieldSpan::find(payload, shape, span), token);
+      [&](TokenSpan at, Range sources) {
+        finish_span<kFastPath>(comm, plan, in_field(at), at.token, sources);
       });
 }
 

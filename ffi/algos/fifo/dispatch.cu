@@ -83,14 +83,16 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     bool is_first_phase = phase == (shapes.router.counts_first ? kCount : kMove);
     if (is_first_phase && !expand_splits(comm, dispatch, router.tokens())) return;
     if (phase == kCount) return router.publish_item_counts();
+    router.clear_counters();
     router.count_earlier_choices();
-    if (item == 0) router.send_counts(), scheduler.handshake.send();
+    if (item == 0) router.clear_statistics(), router.send_counts(), scheduler.handshake.send();
     router.number();
     Pipeline<int> pipeline(comm, plan, shapes.pipeline, dispatch.ids, router.tokens(), item,
                            kFastPath);
     auto use_counts = [&] {
       if (!scheduler.handshake.wait()) return false;
       router.sum_group_counts();
+      router.find_first_rows();
       router.find_arrival_rows();
       router.write_expert_statistics();
       zero_padding(plan.layout, dispatch.payload, item,

@@ -46,18 +46,22 @@ MOE_INLINE void send_tokens(const Comm& comm, const Router& router,
                             const FieldMessages<kWords>& messages) {
   const Field& field = messages.field;
   int row_bytes = field.row_bytes;
+  // A warp stores to one rank after another, so spare warps share a message's ranks among them.
+  int shift = max(__clz(messages.own.size() - 1) - __clz(kWarps - 1), 0);
+  int last_part = (1 << shift) - 1;
   // The first warps are busy with the ids.
 #pragma unroll 1
-  for (int number = messages.own.begin + kWarps - 1 - warp_id(); number < messages.own.end;
-       number += kWarps) {
+  for (int i = kWarps - 1 - warp_id(); i < messages.own.size() << shift; i += kWarps) {
+    int number = messages.own.begin + (i >> shift);
     int token = messages.token(number), offset = messages.offset(number);
     MessageChunk<kWords> message;
     message.load(field.tokens + token * row_bytes + offset, row_bytes - offset, Caching::kOrdinary,
                  row_bytes % 16 == 0);
     int rank = router.ranks_of(token);
-    for_each_lane(__ballot_sync(kAllLanes, rank >= 0), [&](int lane) {
-      message.send(comm, __shfl_sync(kAllLanes, rank, lane), number, row_bytes - offset);
-    });
+    for_each_lane(
+        __ballot_sync(kAllLanes, rank >= 0 && ((rank ^ i) & last_part) == 0), [&](int lane) {
+          message.send(comm, __shfl_sync(kAllLanes, rank, lane), number, row_bytes - offset);
+        });
   }
 }
 
