@@ -75,7 +75,7 @@ def pytest_addoption(parser):
         "--gpu-memory",
         type=float,
         metavar="GIB",
-        help="how much of a GPU's memory the rigs may take (default: nine tenths)",
+        help="how much of a GPU's memory the rigs may take (default: four fifths)",
     )
 
 

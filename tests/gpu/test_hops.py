@@ -100,6 +100,7 @@ def test_check_raises_in_every_domain_when_a_rank_has_died(own_rig):
         assert seconds < TIMEOUT + 3
 
 
+@pytest.mark.timed  # Its one job makes many calls, each of which waits for a time slice.
 @pytest.mark.rigs("processes-nvshmem")
 def test_the_doctor_checks_and_times_every_transport(rig, tmp_path):
     def job(world):

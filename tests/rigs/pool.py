@@ -45,7 +45,7 @@ class _SharedCrew:
 
 
 class Pool:
-    """`gib` is the GPU memory that it may give out. The default is nine tenths of one GPU's."""
+    """`gib` is the GPU memory that it may give out. The default is four fifths of one GPU's."""
 
     def __init__(self, gib=None):
         self._gib = gib
@@ -144,7 +144,7 @@ class Pool:
 
     def _has_room(self, gib):
         used = self._reserved.total() + sum(shared.gib for shared in self._crews)
-        return not gib or not used or used + gib <= (self._gib or 0.9 * _probe()[1])
+        return not gib or not used or used + gib <= (self._gib or 0.8 * _probe()[1])
 
     def _make_room(self, gib, is_served):
         """Clients get room in the order in which they ask, so that a large request has its turn."""
