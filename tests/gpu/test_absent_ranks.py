@@ -231,7 +231,7 @@ def check_killed_rank(rig, when, call, low_latency):
         [0, 2], rig.run_each(job, RANKS, CULPRIT), strict=True
     ):
         assert message == f"{call} failed on rank {rank}: rank 1 {fault} within 2 s"
-        assert seconds < TIMEOUT + 1 + 0.5 * traps  # Before it traps, it gives the writer 0.5 s.
+        assert seconds < TIMEOUT + 1
         if traps:
             assert results is None
         elif call == "dispatch":
