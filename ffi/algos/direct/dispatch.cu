@@ -100,8 +100,8 @@ MOE_KERNEL dispatch_by_rank(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     }
     if (item == 0) router.send_counts();
     if (!shape.counts_first) router.place_small_call();
-    if (!scheduler.handshake.wait())
-      return;  // Each warp now also sees the others' part of the plan.
+    // This wait is also the barrier after which each warp sees the others' part of the plan.
+    if (!scheduler.handshake.wait()) return;
     if (!shape.counts_first) router.send_local_ids(kIdsSlot, router.tokens(), 0);
     bool ok = true;
     router.write_statistics(ok);
