@@ -53,17 +53,19 @@ class Comm : public Rank {
   // Waits until `peer` has set a flag in an inbox to `target` or more, and acquires it. If the
   // group's timeout passes first, the group fails with `if_late` and blames `peer`.
   __device__ bool wait(uint64_t& flag, uint64_t target, int peer, Cause if_late) const {
-    if (!poll([&] { return load_acquire(flag) >= target; }, peer, if_late)) return false;
+    auto has_come = [&] { return load_acquire(flag) >= target; };
+    if (!poll(has_come, [&] { return peer; }, if_late)) return false;
     Backend::acquire(flag);
     return true;
   }
 
-  // Spins until `is_done()`, with the deadline of wait() but with no ordering of its own.
-  template <class Done>
-  MOE_INLINE bool poll(Done is_done, int peer, Cause if_late) const {
+  // Spins until `is_done()`, with the deadline of wait() but with no ordering of its own. It blames
+  // `peer()`, which may change while it waits.
+  template <class Done, class Blame>
+  MOE_INLINE bool poll(Done is_done, Blame peer, Cause if_late) const {
     Stopwatch watch;
     for (unsigned polls = 1; !is_done(); ++polls) {
-      if (polls % kPollsPerCheck == 0 && !keep_waiting(watch, peer, if_late)) return false;
+      if (polls % kPollsPerCheck == 0 && !keep_waiting(watch, peer(), if_late)) return false;
     }
     return true;
   }

@@ -33,7 +33,7 @@ MOE_INLINE int expert_count_from(const Comm& comm, int source, int expert) {
 inline __device__ __noinline__ bool wait_for_flag(const CommParams& params, const FlaggedWord& word,
                                                   int source) {
   auto has_come = [&] { return load_relaxed(word).flag >= Comm::epoch(); };
-  return Comm(params).poll(has_come, source, Cause::kStalled);
+  return Comm(params).poll(has_come, [&] { return source; }, Cause::kStalled);
 }
 
 MOE_INLINE uint64_t wait_for_value(const Comm& comm, const FlaggedWord& word, int source,
@@ -67,19 +67,19 @@ MOE_INLINE ExpertLoads wait_for_expert_loads(const Comm& comm, int pair, Cause i
 #pragma unroll 1
   for (int first = 0; ok && first < comm.size(); first += kInFlight) {
     FlaggedWord seen[kInFlight];
-    Stopwatch watch;
-    for (unsigned polls = 1;; ++polls) {
+    int late;
+    auto have_come = [&] {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         seen[i] = first + i < comm.size() ? load_relaxed(comm.handshake_from(first + i).body[pair])
                                           : FlaggedWord{0, Comm::epoch()};
-      int late = -1;
+      late = -1;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) late = seen[i].flag >= Comm::epoch() ? late : first + i;
-      if (late < 0) break;
-      if (polls % Comm::kPollsPerCheck == 0 && !(ok = comm.keep_waiting(watch, late, if_late)))
-        return {};
-    }
+      return late < 0;
+    };
+    ok = comm.poll(have_come, [&] { return late; }, if_late);
+    if (!ok) return {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       loads.of_all_ranks += seen[i].value;

@@ -111,7 +111,7 @@ class Handshake {
       word = load_acquire(comm_.handshake_from(peer).words[index]);
       return word.flag >= epoch();
     };
-    if (!comm_.poll(has_come, peer, Cause::kMissing)) return false;
+    if (!comm_.poll(has_come, [&] { return peer; }, Cause::kMissing)) return false;
     if (index == 0)
       return word.value == comm_.params().signature || comm_.fail(Cause::kMismatch, peer);
     comm_.set_peer_buffer(index - 1, peer, word.value);

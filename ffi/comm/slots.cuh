@@ -42,8 +42,8 @@ MOE_INLINE bool wait_for_headers(Comm& comm, Range words, Use use) {
     HandshakeMessage& message = comm.handshake_from(source);
     const FlaggedWord& from = position == 0 ? message.words[0] : message.body[index];
     FlaggedWord word;
-    ok = comm.poll([&] { return (word = load_relaxed(from)).flag >= Comm::epoch(); }, source,
-                   Cause::kMissing);
+    auto has_come = [&] { return (word = load_relaxed(from)).flag >= Comm::epoch(); };
+    ok = comm.poll(has_come, [&] { return source; }, Cause::kMissing);
     if (position != 0) {
       use(source, index, word.value);
     } else if (ok && word.value != comm.params().signature) {

@@ -51,10 +51,12 @@ class ExpertRouter : public Router {
     __syncwarp();
   }
 
-  // A small call may count all of the rank's choices in its prologue. Item 0 then sends those
-  // counts in place of send_counts(), and so before count_earlier_choices().
-  __device__ void count_in_prologue() const { count({0, plan().tokens}, first_rows()); }
-  __device__ void send_counts_of_prologue() const { send(first_rows()); }
+  // A small call counts all of the rank's choices in each block's prologue, so that item 0 can send
+  // the counts as soon as it starts. Ids that come from splits do not exist that early.
+  __device__ bool counts_in_prologue() const { return !shape_.counts_first && !routing_.splits; }
+  __device__ void count_in_prologue() const {
+    if (counts_in_prologue()) count({0, plan().tokens}, first_rows());
+  }
 
   // Starts each warp's cursors at the number of this rank's choices that come before its own.
   __device__ void count_earlier_choices() {
@@ -82,6 +84,14 @@ class ExpertRouter : public Router {
   __device__ void send_counts() const {
     send(totals());
     __syncthreads();
+  }
+
+  // Does both of the above, for a kernel that calls count_in_prologue(). Only a block's first item
+  // finds the prologue's counts, but item 0 of a call with one phase is always such an item.
+  __device__ void count_and_send() {
+    if (item_ == 0 && counts_in_prologue()) send(first_rows());
+    count_earlier_choices();
+    if (item_ == 0 && !counts_in_prologue()) send_counts();
   }
 
   // Replaces the totals with the whole group's. A block barrier must follow. Returns false in a

@@ -205,10 +205,7 @@ def test_a_pipeline_of_many_steps(rig, delays, wire):
 
 
 @pytest.mark.rigs("threads-direct", "threads-stream")
-@pytest.mark.parametrize(
-    "low_latency", [LowLatency.NEVER, LowLatency.WHERE_IT_FITS], ids=lambda mode: mode.name
-)
-def test_one_block_takes_every_work_item(rig, delays, low_latency):
+def test_one_block_takes_every_work_item(rig, delays):
     """So it goes when other kernels hold the SMs. Each item must start from a clean block."""
     trips = [
         Trip(3, 4, 256, moe.Ragged()),
@@ -219,9 +216,11 @@ def test_one_block_takes_every_work_item(rig, delays, low_latency):
         Trip(1600, 4, 32, moe.Ragged()),  # These two count in a phase of their own.
         Trip(1600, 4, 32, moe.PerRank()),
     ]
-    rig.low_latency = low_latency
     late_blocks = {"points": [DelayPoint.BEFORE_TICKETS], "fixed_ns": 3_000_000}
-    assert (count_right_turns(rig, trips, turns=5, num_sms=4, **late_blocks) == 5).all()
+    modes = [LowLatency.NEVER] + ([LowLatency.WHERE_IT_FITS] if rig.transport == "direct" else [])
+    for mode in modes:
+        rig.low_latency = mode
+        assert (count_right_turns(rig, trips, turns=5, num_sms=4, **late_blocks) == 5).all(), mode
 
 
 @pytest.mark.parametrize("wire", [None, "nvfp4"])

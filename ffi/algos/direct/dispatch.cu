@@ -32,20 +32,20 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
   Scheduler scheduler(comm, call.phases, SendHandshake::kByKernel);
   const Plan& plan = dispatch.plan;
   __builtin_assume(plan.layout.kind != LayoutKind::kPerRank);
-  bool has_counted = !shape.counts_first && !dispatch.splits;  // By the time of its first item.
+  // The prologue needs clear counters, and leaves them fit for the block's first item only.
+  bool are_counters_ready = ExpertRouter(comm, dispatch, shape, 0).counts_in_prologue();
+  if (are_counters_ready) ExpertRouter(comm, dispatch, shape, 0).clear_counters();
   auto work = [&](int phase, int item) {
     ExpertRouter router(comm, dispatch, shape, item);
     bool is_first_phase = phase == (shape.counts_first ? kCount : kSend);
     if (is_first_phase && !expand_splits(comm, dispatch, router.tokens())) return;
     if (phase == kCount) return router.publish_item_counts();
-    if (!has_counted) router.clear_counters();
+    if (!are_counters_ready) router.clear_counters();
+    are_counters_ready = false;
     // The control warp does no counting, so its fence takes no time of its own.
     if (item == 0) router.clear_statistics(), scheduler.handshake.send();
     if (warp_id() == kControlWarp) scheduler.handshake.declare_writes_once();
-    if (item == 0 && has_counted) router.send_counts_of_prologue();
-    router.count_earlier_choices();
-    if (item == 0 && !has_counted) router.send_counts();
-    has_counted = false;  // A block may get several items.
+    router.count_and_send();
     if (!scheduler.handshake.wait(router.wait_for_group_counts())) return;
     router.find_first_rows();  // All ranks now agree on where each expert's rows start.
     router.place();            // Writes the plan for this item's tokens.
@@ -64,12 +64,9 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     router.write_expert_statistics();
     comm.sync_ok(ok && router.receive_token_counts());
   };
-  if (has_counted) ExpertRouter(comm, dispatch, shape, 0).clear_counters();
   scheduler.run(
       work, [&] { poison(dispatch, comm.size()); },
-      [&] {
-        if (has_counted) ExpertRouter(comm, dispatch, shape, 0).count_in_prologue();
-      });
+      [&] { ExpertRouter(comm, dispatch, shape, 0).count_in_prologue(); });
 }
 
 // PerRank. No row depends on a peer's counts, so the handshake is sent as the kernel starts. Every
