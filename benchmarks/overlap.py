@@ -37,7 +37,7 @@ Kernels = list[tuple[str, float, float]]  # A name, a start and an end, in ms.
 TOKENS, TOP_K, HIDDEN, INTERMEDIATE, LOCAL_EXPERTS = 4096, 8, 7168, 2048, 32
 SMALL_TOKENS, TRIPS_A_PROGRAM = 8, 20
 # The independent matmuls multiply this many rows in all by a square matrix, at 16 SMs.
-MATMUL_ROWS = 24576
+MATMUL_ROWS = 20480
 # Without autotuning, which is slow, only cuBLAS is fair to the dense matmuls.
 CUBLAS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # XLA's own matmul has a block for each tile. The others keep a block on each SM that they use.
@@ -290,7 +290,7 @@ def main() -> None:
     parts = ["matmul", "layer", "small"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--sms", nargs="+", type=int, default=[16, 8])
+    parser.add_argument("--sms", nargs="+", type=int, default=[16, 10])
     parser.add_argument("--chunks", nargs="+", type=int, default=[1, 2, 4])
     parser.add_argument("--timeline", type=pathlib.Path, help="a picture of the layer's profiles")
     options = parser.parse_args()

@@ -99,11 +99,17 @@ class Rig {
     std::vector<PeerMemory> peers;
     for (int rank = 0; rank < ranks; ++rank) {
       // With an empty pool, a buffer's offset is its address.
-      EndpointOptions options{0,      rank,
-                              ranks,  uint32_t(rank),
-                              sms_,   timeout_seconds,
-                              {},     /*has_fifos=*/transport == Transport::kStream,
-                              fenced, /*networked=*/false};
+      EndpointOptions options{0,
+                              rank,
+                              ranks,
+                              uint32_t(rank),
+                              gpu_sms_ / ranks,
+                              sms_,
+                              timeout_seconds,
+                              {},
+                              /*has_fifos=*/transport == Transport::kStream,
+                              fenced,
+                              /*networked=*/false};
       auto& endpoint = endpoints_.emplace_back(std::make_unique<Endpoint>(options));
       peers.push_back({endpoint->allocate_workspace(), {}, /*is_in_this_process=*/true});
       callers_.push_back({endpoint->view(),
@@ -162,7 +168,8 @@ class Rig {
   std::vector<cudaStream_t> make_streams(int ranks, int sms) {
     CUdevResource gpu;
     check(MOE_DRIVER(cuDeviceGetDevResource)(0, &gpu, CU_DEV_RESOURCE_TYPE_SM), "counting SMs");
-    if (sms == 0) sms = gpu.sm.smCount / ranks / 2 * 2;
+    gpu_sms_ = gpu.sm.smCount;
+    if (sms == 0) sms = gpu_sms_ / ranks / 2 * 2;
     std::vector<CUdevResource> slices(ranks);
     unsigned made = ranks;
     check(MOE_DRIVER(cuDevSmResourceSplitByCount)(slices.data(), &made, &gpu, nullptr,
@@ -208,6 +215,7 @@ class Rig {
     }
   }
 
+  int gpu_sms_;
   int sms_;
   Arrays arrays_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;

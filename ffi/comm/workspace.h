@@ -147,6 +147,7 @@ struct RankView {
   uint64_t timeout_ns;
   int rank;
   int size;
+  int sms;  // The rank's share of its GPU, which may be more than `max_blocks`.
   int max_blocks;
   int fifo_blocks;     // How many blocks have FIFOs.
   int block_channels;  // How many channels each of them has.

@@ -43,6 +43,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   view_.timeout_ns = std::min(options.timeout_seconds * 1e9, kLongestTimeoutNs);
   view_.rank = options.rank;
   view_.size = options.size;
+  view_.sms = options.sms;
   view_.max_blocks = std::min(options.max_blocks, kMaxBlocks);
   view_.window = kWindowRanks;
   view_.block_channels = kWarps / view_.windows();

@@ -15,6 +15,7 @@ struct EndpointOptions {
   int rank;
   int size;
   uint32_t position;
+  int sms;  // The rank's share of its GPU. All ranks must give the same, and the same `max_blocks`.
   int max_blocks;
   double timeout_seconds;
   Region pool;  // The addresses of XLA's memory, or empty if they are not one range.

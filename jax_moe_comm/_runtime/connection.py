@@ -106,6 +106,7 @@ class Connection:
                     rank=team.index(info),
                     size=len(team),
                     position=position,
+                    sms=topology.sms_per_rank(list(infos.values()), None),
                     max_blocks=topology.sms_per_rank(list(infos.values()), self._spec.num_sms),
                     timeout=self._spec.timeout,
                     pool_address=info["pool"][0],

@@ -195,13 +195,13 @@ def test_calls_that_alternate_between_algorithms_and_sizes(rig, delays):
 
 @pytest.mark.parametrize("wire", [None, "fp8", "nvfp4"])
 def test_a_pipeline_of_many_steps(rig, delays, wire):
-    """Each of two blocks has 45 tokens of several spans, and so far more steps than its lag."""
+    """Each of two blocks has 100 tokens, and up to 300 steps: more than its ring of notes holds."""
     trips = [
-        Trip(90, 4, 384, moe.Ragged(), wire=wire),  # A token has a staging row for each choice.
-        Trip(90, 6, 384, moe.Ragged(150), wire=wire),  # It has one for each rank, and some drop.
+        Trip(200, 4, 384, moe.Ragged(), wire=wire),  # A token has a staging row for each choice.
+        Trip(200, 6, 384, moe.Ragged(330), wire=wire),  # It has one for each rank, and some drop.
     ]
     rig.low_latency = LowLatency.NEVER
-    assert (count_right_turns(rig, trips, turns=40, repeats=23, num_sms=2) == 40).all()
+    assert (count_right_turns(rig, trips, turns=20, repeats=23, num_sms=2) == 20).all()
 
 
 @pytest.mark.rigs("threads-direct", "threads-stream")

@@ -32,11 +32,15 @@ struct PipelineShape {
   static PipelineShape of(const Plan& plan, const CallBuilder& builder, bool quantises,
                           int64_t shortest_span, CountSpans count_spans) {
     // What all blocks have produced and not yet consumed should fit the L2 cache. Quantised rows
-    // take less room there, and their steps take longer.
-    constexpr int64_t kBytesInCache = 352 << 10;
+    // take less room there, and their steps take longer. A call that leaves SMs to other work has
+    // up to four SMs' shares of the cache for each block. More would gain it only a few percent,
+    // and take the cache from that work.
+    const RankView& self = builder.comm.self;
+    int64_t cache_shares = std::clamp(self.sms / self.max_blocks, 1, 4);
+    int64_t bytes_in_cache = cache_shares * (352 << 10);
     constexpr int kLongestLag = 24;
     static_assert(kWarps <= kLongestLag && kLongestLag <= kMaxLag);
-    int64_t longest_step = quantises ? 32 << 10 : 16 << 10;
+    int64_t longest_step = cache_shares * (quantises ? 32 << 10 : 16 << 10);
     int shortest_lag = quantises ? kWarps : kWarps / 2;
     if (shortest_span > 1 << 30) throw std::runtime_error("nvfp4 takes rows of at most 1 GiB");
 
@@ -50,10 +54,9 @@ struct PipelineShape {
     // Longer spans have less overhead.
     while (step_bytes(shift + 1) <= longest_step && item_spans(shift + 1) >= kWarps) ++shift;
     int part_shift = 0;
-    while (item_spans(shift) << (part_shift + 1) <= 2 * kWarps &&
-           2 << part_shift <= builder.comm.self.size)
+    while (item_spans(shift) << (part_shift + 1) <= 2 * kWarps && 2 << part_shift <= self.size)
       ++part_shift;
-    int lag = std::clamp<int>(kBytesInCache / step_bytes(shift), shortest_lag, kLongestLag);
+    int lag = std::clamp<int>(bytes_in_cache / step_bytes(shift), shortest_lag, kLongestLag);
     if (item_spans(shift) <= kWarps) lag = kLongestLag;
     return {shift, spans(shift), part_shift, lag};
   }
