@@ -2,8 +2,6 @@
 // jax_moe_comm/_constants.py, so keep to constants, enums and functions of one expression.
 #pragma once
 
-#include <cstdint>
-
 #include "base/common.h"
 
 namespace moe {
