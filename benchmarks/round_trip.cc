@@ -44,7 +44,7 @@ Dispatch prepare_dispatch(const Problem& problem, const Layout& layout, int set,
   field.tokens = x;
   field.rows = arrays.make<char>(keeps_quantized ? values : layout.rows * problem.row_bytes());
   field.row_bytes = problem.row_bytes();
-  field.poison = 0xff;
+  field.poison = ~uint64_t{0};
   field.codec = problem.codec;
   field.packed = arrays.make<char>(problem.codec.quantises() * problem.tokens *
                                    problem.codec.packed_offset(problem.row_bytes()));
@@ -67,7 +67,7 @@ Combine prepare_combine(const Problem& problem, const Dispatch& dispatch, int ra
     combine.weights = arrays.upload(weights);
   }
   combine.out = arrays.make<char>(problem.tokens * problem.row_bytes());
-  combine.poison = 0xff;
+  combine.poison = ~uint64_t{0};
   combine.staging = arrays.make<char>(combine.staging_bytes(problem.ranks));
   return combine;
 }

@@ -77,7 +77,7 @@ std::pair<double, double> measure(const Rig& rig, const Problem& problem,
     field.tokens = x;
     field.rows = arrays.make<char>(capacity * problem.row_bytes());
     field.row_bytes = problem.row_bytes();
-    field.poison = 0xff;
+    field.poison = ~uint64_t{0};
     call.payload = {1, {field}};
   }
   double us = rig.time_us(options.steps(/*is_small=*/false), [&](const Caller& caller, int) {

@@ -26,7 +26,8 @@ def dispatch(
     experts = _checks.integer("num_experts", num_experts, 1, _checks.MAX_EXPERTS)
     ids = checked_ids(expert_ids, team.size)
     tokens, top_k = ids.shape
-    path = Path(team, _layouts.resolve(layout, team.size, tokens, top_k, experts).made_by(team))
+    rows_layout = _layouts.resolve(layout, team.size, tokens, top_k, experts).made_by(team)
+    path = Path(team, rows_layout, must_fit=_layouts.must_fit(layout))
     payload = Payload(x, tokens, wire, counted_by=f"expert_ids, whose shape is {ids.shape}")
     # Each leaf varies over what the ids vary over, since one call produces them all.
     ids, matrices = _sharding.vary_alike((ids, payload.as_matrices()), team.axes)

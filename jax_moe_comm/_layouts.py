@@ -18,7 +18,8 @@ class Ragged:
     Args:
       capacity: the number of rows, a multiple of `align`.
       capacity_factor: instead of `capacity`, room for `ceil(capacity_factor * T * k)` rows plus
-        the worst padding. With neither, nothing is dropped while a token's ids are distinct.
+        the worst padding. With neither, nothing is dropped. There is room for any routing in which
+        a token's ids are distinct, and repeats that overflow it are faulty indices.
       align: each expert's group is padded with zero rows to a multiple of this.
       pad_empty: whether an expert with no tokens gets `align` rows instead of none.
       zero_padding: if False, the rows after the last group are left unspecified.
@@ -61,7 +62,8 @@ class PerExpert:
     Args:
       capacity: the number of rows per expert.
       capacity_factor: instead of `capacity`, `ceil(capacity_factor * R * T * k / num_experts)`
-        rows per expert. With neither, `R * T`.
+        rows per expert. With neither, `R * T`, and repeated ids that overflow it are faulty
+        indices.
       zero_padding: if False, unused rows are left unspecified.
     """
 
@@ -117,6 +119,11 @@ def resolve(layout: Layout, ranks: int, tokens: int, top_k: int, num_experts: in
             f"layout may have at most {_checks.MAX_ROWS} rows, but {layout} has {rows}"
         )
     return resolved
+
+
+def must_fit(layout: Layout) -> bool:
+    """Whether the user has stated no capacity. Only repeated ids can then overflow the layout."""
+    return isinstance(layout, PerRank) or (layout.capacity, layout.capacity_factor) == (None, None)
 
 
 def _check_fields(layout: Layout) -> None:

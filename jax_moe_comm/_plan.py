@@ -23,7 +23,7 @@ class Team:
     size: int
     transports: tuple[str, ...]  # One name.
     key: int
-    shares_a_process: bool = False  # Whether any process launches the kernels of several ranks.
+    shares_a_process: bool = False  # Whether a process may launch the kernels of several ranks.
     overlap_sms: int = 0  # The most SMs that a call takes beside computation; 0 if none may.
     # A group of several domains moves tokens in two hops, and all else by its own transport, `xla`.
     hops: "Hops | None" = None
@@ -124,8 +124,12 @@ class Plan(NamedTuple):
     filled: jax.Array  # [groups]; how many rows of each of this rank's groups hold a token
 
     def refused_unless(self, is_sound: jax.Array) -> "Plan":
-        """On a path that may refuse, this poisons all ranks' results and fails a native group."""
-        return self._replace(filled=jnp.where(is_sound, self.filled, -1))
+        """A call along a refused plan poisons all ranks' results, and fails a group of kernels."""
+        return self._replace(filled=jnp.where(is_sound, self.filled, _constants.FAULTY))
+
+    @property
+    def is_sound(self) -> jax.Array:
+        return self.filled[0] != _constants.FAULTY
 
 
 class Traffic(NamedTuple):
@@ -142,7 +146,9 @@ class Path:
     team: Team
     layout: RowLayout
     collective: str | None = None  # The row collective that the call is part of.
-    may_refuse: bool = False
+    # Whether it is a hop after one on kernels, whose failure refuses the plans of only some ranks.
+    follows_kernels: bool = False
+    must_fit: bool = False  # Whether it is a fault for a dispatch to drop a choice.
     traffic: Traffic | None = None  # In a hop, where the plan's shape would overstate it.
 
     def with_zero_padding(self) -> "Path":

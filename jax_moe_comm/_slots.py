@@ -36,6 +36,8 @@ def slot_ids(team: Team, expert_ids: Any, slot_experts: Any) -> Array:
 
 def move_experts(team: Team, weights: Any, slot_experts: Any, old_slot_experts: Any) -> Any:
     held = _held_slots(weights, team.size)
+    if _checks.array("slot_experts", slot_experts).shape == (0,):  # From `balance` with no spares.
+        return jax.tree.map(lambda leaf: _checks.array("weights", leaf)[:0], weights)
     new = _checked("slot_experts", slot_experts, team.size)
     wanted, slots = len(new) // team.size, lax.iota(jnp.int32, len(new))
     if old_slot_experts is None:

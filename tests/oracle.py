@@ -6,6 +6,7 @@ Arrays have a leading dimension of ranks. Layouts are read only for their class 
 import collections
 import math
 
+import hypothesis
 import ml_dtypes
 import numpy as np
 
@@ -67,6 +68,13 @@ class Routing:
         self.group_sizes = np.zeros((self.ranks, self.local), np.int32)
         getattr(self, f"_place_{self.kind.lower()}")()
         self.rows = math.prod(self.shape)
+        states_room = (
+            self.kind == "PerRank" or (layout.capacity, layout.capacity_factor) != (None,) * 2
+        )
+        if not states_room and len(self.places) < sum(map(len, self.takers.values())):
+            if hypothesis.currently_in_test_context():
+                hypothesis.reject()
+            raise OverflowError("repeated ids overflow a layout with no capacity, which is a fault")
 
     def _place_ragged(self):
         layout, capacity = self.layout, self.layout.capacity

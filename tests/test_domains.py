@@ -4,7 +4,6 @@ import logging
 import math
 import queue
 import re
-import time
 import types
 import warnings
 from logging.handlers import QueueHandler
@@ -134,14 +133,18 @@ def round_trip(ep, experts=256):
     return jax.jit(jax.shard_map(calls, mesh=ep.mesh, in_specs=P("ep"), out_specs=P("ep")))
 
 
-def compiled_round_trip(ep, tokens, width):
+def traced_round_trip(ep, tokens, width):
     """In float16, since CPUs widen bfloat16 in collectives."""
     sharding = NamedSharding(ep.mesh, P("ep"))
     arguments = [
         jax.ShapeDtypeStruct((ep.size * tokens, columns), dtype, sharding=sharding)
         for columns, dtype in [(width, np.float16), (8, np.int32), (8, np.float32)]
     ]
-    return round_trip(ep).lower(*arguments).compile({"xla_backend_optimization_level": 0})
+    return round_trip(ep).trace(*arguments)
+
+
+def compiled_round_trip(*arguments):
+    return traced_round_trip(*arguments).lower().compile({"xla_backend_optimization_level": 0})
 
 
 def bytes_from_other_domains(program, domain_size):
@@ -173,10 +176,9 @@ def test_a_token_crosses_to_the_other_domain_once_each_way():
 def print_growth():
     for ranks in (64, 256):
         ep = moe.Group(Mesh(jax.devices()[:ranks], ("ep",)), "ep", domain_size=8)
-        start = time.process_time()
-        program = compiled_round_trip(ep, 1024, 7168)
-        seconds = time.process_time() - start
-        print(program.memory_analysis().temp_size_in_bytes, program.as_text().count("\n"), seconds)
+        memory = compiled_round_trip(ep, 1024, 7168).memory_analysis()
+        for_gpus = traced_round_trip(ep, 1024, 7168).lower(lowering_platforms=("cuda",))
+        print(memory.temp_size_in_bytes, for_gpus.as_text().count("\n"))
 
 
 def test_memory_and_the_program_do_not_grow_with_the_domains():
@@ -185,7 +187,7 @@ def test_memory_and_the_program_do_not_grow_with_the_domains():
     output = rigs.run_alone("-c", script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="256")
     few, many = (np.float64(line.split()) for line in output.splitlines()[-2:])
     assert many[0] <= 1.3 * few[0]
-    assert many[1] <= 1.5 * few[1]  # The CPU compiler cuts an all_to_all up by rank.
+    assert many[1] <= 1.1 * few[1]
 
 
 @pytest.mark.parametrize(

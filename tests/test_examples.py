@@ -39,7 +39,7 @@ def test_doctor_on_cpu():
     assert f"jax {jax.__version__}" in output
     assert "direct: cannot work here: it needs NVIDIA GPUs" in output
     assert "xla: works" in output
-    assert "grouped_matmul\n  lax.ragged_dot" in output
+    assert "grouped_matmul\n  a loop of dense matmuls" in output
     assert output.endswith("All is well.\n")
 
 

@@ -136,7 +136,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 import jax_moe_comm as moe
 from jax_moe_comm.nnx import MoE
-for ranks in (8, 32):
+for ranks in (16, 32):
     mesh = Mesh(np.array(jax.devices()[:ranks]), ("ep",))
     ep = moe.Group(mesh, "ep")
     sizes = {"num_experts": 4 * ranks, "top_k": 4}

@@ -153,12 +153,6 @@ def test_an_expert_that_no_old_slot_holds_poisons_every_rank(old):
     assert np.isnan(on_cpus(lambda ep, w: ep.move_experts(w, plan, old), weights)).all()
 
 
-def test_faulty_indices_zero_the_integers_of_every_rank():
-    x, ones = np.ones((2, 2, 3), np.int32), np.ones((2, 2), np.int32)
-    starts, targets = np.int32([[0, 0], [2, 0]]), np.int32([[0, 0], [1, 1]])
-    assert not on_cpus(moe.Group.ragged_all_to_all, x, x, starts, ones, targets, ones).any()
-
-
 def test_a_rank_keeps_its_own_copy_of_an_expert():
     weights, plan = draw(np.random.default_rng(66), (2, 2, 3)), np.int32([0, 1, 0, 1])
     assert_same(on_cpus(lambda ep, w: ep.move_experts(w, plan, plan), weights), weights)

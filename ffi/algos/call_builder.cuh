@@ -17,6 +17,8 @@ class CallBuilder {
   CallBuilder(const Caller& caller, CallKind kind, const Plan& plan) : stream_(caller.stream) {
     comm.self = caller.self;
     comm.position = caller.position;
+    comm.refusal = caller.refusal;
+    comm.absent_rank = caller.absent_rank;
     comm.signature = caller.tag;
     comm.kind = caller.collective == CallKind::kNone ? kind : caller.collective;
     const Layout& layout = plan.layout;
@@ -59,11 +61,15 @@ class CallBuilder {
   void launch(Kernel kernel, const Arguments&... arguments) {
     sign({blocks});
     comm.warp_memory_offset = warp_memory_offset();
-    cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    // A fence waits for the stores of all kernels in its domain. In the remote one, where NCCL also
+    // runs, ours do not wait for a matmul's, nor the matmul's for those that are crossing a link.
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeMemSyncDomain},
+                                        {cudaLaunchAttributeProgrammaticStreamSerialization}};
+    attributes[0].val.memSyncDomain = cudaLaunchMemSyncDomainRemote;
+    attributes[1].val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config{};
-    config.attrs = &overlap;
-    config.numAttrs = comm.self.overlaps_launches;
+    config.attrs = attributes;
+    config.numAttrs = comm.self.is_sm90_or_later ? std::size(attributes) : 0;
     config.gridDim = blocks;
     config.blockDim = kThreads;
     config.dynamicSmemBytes = comm.warp_memory_offset + warps_with_memory * comm.warp_memory_bytes;

@@ -45,7 +45,9 @@ struct Caller {
   uint64_t tag;              // Whatever else the ranks must agree on, such as dtypes.
   cudaStream_t stream;
   Transport transport;
-  CallKind collective;  // What a failure is reported as, if not the call itself.
+  CallKind collective;               // What a failure is reported as, if not the call itself.
+  const int32_t* refusal = nullptr;  // On the device. The call fails if it is kFaulty.
+  int absent_rank = -1;              // A rank that the host has waited for in vain.
 };
 
 // Selects the algorithm for a call, and launches its kernel.

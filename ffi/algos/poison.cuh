@@ -1,4 +1,5 @@
-// A failed call poisons its results: it fills them with NaN floats, zero counts and an empty plan.
+// A failed call poisons its results: it fills them with rows that cannot be taken for data, zero
+// counts and an empty plan.
 #pragma once
 
 #include "algos/calls.h"
@@ -6,9 +7,10 @@
 
 namespace moe {
 
-// A float of 16 bits or more whose bytes are all this is a NaN, and an integer is -1.
-constexpr uint8_t kNanByte = 0xff;
-constexpr uint8_t kMinusOneByte = 0xff;
+// A float of 16 bits or more whose bits are all set is a NaN, and an integer is -1.
+constexpr uint64_t kNans = ~uint64_t{0};
+constexpr uint64_t kMinusOnes = ~uint64_t{0};
+constexpr uint64_t kFaulties = uint32_t(kFaulty) * 0x100000001u;
 
 inline __device__ __noinline__ void poison(const Layout& layout, const Payload& payload) {
 #pragma unroll 1
@@ -22,13 +24,14 @@ inline __device__ __noinline__ void poison(const Dispatch& dispatch, int ranks) 
   const RouteStatistics& route = dispatch.route;
   int64_t choices = dispatch.plan.tokens * dispatch.plan.top_k;
   int local_experts = ceil_div(dispatch.experts, ranks);
-  auto fill = [](int32_t* to, int64_t count, uint8_t value) {
+  auto fill = [](int32_t* to, int64_t count, uint64_t value) {
     fill_bytes(to, count * sizeof(*to), value);
   };
-  fill(dispatch.plan.ranks, choices, kMinusOneByte);
-  fill(dispatch.plan.rows, choices, kMinusOneByte);
+  fill(dispatch.plan.ranks, choices, kMinusOnes);
+  fill(dispatch.plan.rows, choices, kMinusOnes);
   fill(route.group_sizes, local_experts, 0);
-  fill(route.expert_counts, local_experts, 0);
+  // A row collective shows no counts, and keeps these to refuse all later calls along its plan.
+  fill(route.expert_counts, local_experts, dispatch.splits ? kFaulties : 0);
   fill(route.expert_load, dispatch.experts, 0);
   fill(route.send_counts, ranks, 0);
   fill(route.recv_counts, ranks, 0);
@@ -37,15 +40,15 @@ inline __device__ __noinline__ void poison(const Dispatch& dispatch, int ranks) 
   if (dispatch.splits) fill(dispatch.received_splits, dispatch.experts, 0);
   fill_bytes(route.kept, choices, false);
   if (dispatch.plan.layout.kind == LayoutKind::kPerRank)
-    fill(route.expert_ids, ranks * choices, kMinusOneByte);
+    fill(route.expert_ids, ranks * choices, kMinusOnes);
   poison(dispatch.plan.layout, dispatch.payload);
 }
 
 inline __device__ __noinline__ void poison(const Scale& scale) {
   const Plan& plan = scale.plan;
   int64_t dot_bytes = scale.codec.weight_bytes();
-  if (scale.scales) fill_bytes(scale.scaled, plan.layout.rows * scale.row_bytes, kNanByte);
-  if (scale.takes_dots) fill_bytes(scale.dots, dot_bytes * plan.tokens * plan.top_k, kNanByte);
+  if (scale.scales) fill_bytes(scale.scaled, plan.layout.rows * scale.row_bytes, kNans);
+  if (scale.takes_dots) fill_bytes(scale.dots, dot_bytes * plan.tokens * plan.top_k, kNans);
 }
 
 inline __device__ __noinline__ void poison(const Combine& combine) {

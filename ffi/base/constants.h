@@ -25,14 +25,17 @@ enum class DelayPoint {
   kAfterHandshake,
   kBeforeBarrier,
   kInFifoStep,
-  kBeforeSignal,   // Before each flag that goes to another rank, which imitates a link's latency.
-  kBeforeTickets,  // As each block but the first starts, so that the first takes their work items.
+  kBeforeSignal,    // Before each flag that goes to another rank, which imitates a link's latency.
+  kBeforeTickets,   // As each block but the first starts, so that the first takes their work items.
+  kInFlaggedStore,  // Between the parts of a flagged word or a line, which a link may tear.
 };
 // Which calls of `direct` take the low-latency algorithm. Only tests and benchmarks change it.
 enum class LowLatency : uint8_t { kBySize, kNever, kWhereItFits };
 
-// A rank passes this instead of its mesh position to fail the group over its own arguments.
-constexpr uint32_t kBadArguments = 0xffffffff;
+// Marks faulty indices in a plan. As the first of `filled`, it makes every call along the plan
+// fail. On `xla`, it is also the row of a choice that found no room although all of them had to
+// fit.
+constexpr int kFaulty = -2;
 // Each area that a handler takes from the call's scratch buffer is padded to a multiple of this.
 constexpr int kScratchAlignment = 256;
 

@@ -4,6 +4,7 @@
 
 #include <cuda/atomic>
 #include <cuda/ptx>
+#include <cuda/std/bit>
 
 #include "comm/workspace.h"
 
@@ -36,28 +37,32 @@ MOE_INLINE void store_release_gpu(uint64_t& flag, uint64_t value) {
   atomic<cuda::thread_scope_device>(flag).store(value, cuda::memory_order_release);
 }
 
-#define MOE_LOAD_B128(order, word, from, ...)                                                  \
+// Accesses of 16 bytes. What a link may do to them is in comm/flagged.cuh.
+#define MOE_LOAD_B128(order, halves, from, ...)                                                \
   asm volatile("{ .reg .b128 w; ld." order ".sys.global.b128 w, [%2]; mov.b128 {%0, %1}, w; }" \
-               : "=l"(word.value), "=l"(word.flag)                                             \
+               : "=l"(halves.x), "=l"(halves.y)                                                \
                : "l"(&from)                                                                    \
                : __VA_ARGS__)
 
-MOE_INLINE FlaggedWord load_relaxed(const FlaggedWord& from) {
-  FlaggedWord word;
-  MOE_LOAD_B128("relaxed", word, from);
-  return word;
+template <class Word, class = std::enable_if_t<sizeof(Word) == 16>>
+MOE_INLINE Word load_relaxed(const Word& from) {
+  ulonglong2 halves;
+  MOE_LOAD_B128("relaxed", halves, from);
+  return cuda::std::bit_cast<Word>(halves);
 }
 
 MOE_INLINE FlaggedWord load_acquire(const FlaggedWord& from) {
-  FlaggedWord word;
-  MOE_LOAD_B128("acquire", word, from, "memory");
-  return word;
+  ulonglong2 halves;
+  MOE_LOAD_B128("acquire", halves, from, "memory");
+  return cuda::std::bit_cast<FlaggedWord>(halves);
 }
 
-MOE_INLINE void store_relaxed(FlaggedWord& to, uint64_t value, uint64_t flag) {
+template <class Word, class = std::enable_if_t<sizeof(Word) == 16>>
+MOE_INLINE void store_relaxed(Word& to, Word word) {
+  auto halves = cuda::std::bit_cast<ulonglong2>(word);
   asm volatile(
       "{ .reg .b128 w; mov.b128 w, {%1, %2}; st.relaxed.sys.global.b128 [%0], w; }" ::"l"(&to),
-      "l"(value), "l"(flag)
+      "l"(halves.x), "l"(halves.y)
       : "memory");
 }
 

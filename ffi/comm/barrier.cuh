@@ -82,7 +82,7 @@ MOE_INLINE void abort_call(const Comm& comm, int last_writing_phase) {
                          load_relaxed(comm.self().control->status));
     fence_sc();
     // A peer cannot know where to write unless this rank has sent its handshake.
-    bool has_sent = load_relaxed(comm.handshake_from(comm.rank()).words[0]).flag >= Comm::epoch();
+    bool has_sent = load_relaxed(comm.handshake_from(comm.rank()).words[0]).has(Comm::epoch());
     if (last_writing_phase != kNoPhase && has_sent &&
         load_relaxed(inbox.write_intent) >= Comm::epoch()) {
       Stopwatch watch;

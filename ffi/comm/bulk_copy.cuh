@@ -96,7 +96,7 @@ class BulkCopier {
   __device__ static void fence_shared() { __syncwarp(); }
   __device__ static void fence_global() { __syncwarp(); }
 
-  // Volatile, since a FIFO is polled. Eight lanes cover a line in one access, which keeps it whole.
+  // Past the L1 cache, which may hold what a FIFO's entry had in an earlier step.
   __device__ void load(unsigned lanes, char* buffer, const char* from, uint32_t bytes) {
     copy(lanes, buffer, from, bytes, [](uint4* to, const uint4* from) { *to = __ldcv(from); });
   }

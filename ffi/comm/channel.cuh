@@ -6,8 +6,8 @@
 // both sides know whether it does and how long the message is. The step picks the FIFO's entry,
 // and its number since the group began is the flag, so one copy in shared memory serves all peers.
 //
-// The flag starts each 128-byte line (LL128), so a reader needs no fence where lines arrive whole.
-// On other links, called fenced, it first waits for the entry's head, which the writer releases.
+// The flag ends each 128-byte line (LL128), so on NVLink the writer needs no fence. On other links,
+// called fenced, the reader waits for the entry's head instead, which the writer releases.
 //
 // A network needs larger transfers. There a peer's messages of several steps are laid end to end in
 // one entry, and go as one put with one signal and one credit: a burst. Bursts are numbered within
@@ -107,19 +107,26 @@ class Channel {
       if (lines.displaces) words[lines.displaced_word] = words[lines.flag_word];
       if (lines.has_flag) words[lines.flag_word] = own_flag;
     }
-    BulkCopier::fence_shared();
+    __syncwarp();
     inject_delay(comm_.self(), DelayPoint::kInFifoStep);
     inject_delay(comm_.self(), DelayPoint::kBeforeSignal);
     if constexpr (Backend::kIsNetwork) return add_to_burst(peers, slot, each, lines.bytes);
     // A call starts with empty FIFOs, since the call before it used the other parity.
     if (step >= kFifoDepth) wait(peers, inbox_->credit, own_flag - kFifoDepth);
     if (failed_) return;
-    BulkCopier::store(peers, entry(outbox_, step), buffer(slot + (each ? lanes_before(peers) : 0)),
-                      lines.bytes);
-    if (fenced_) {
-      BulkCopier::wait_for_stores();
-      if (among(peers)) store_release(head(outbox_, step), own_flag);
-    }
+    char* own_entry = entry(outbox_, step);
+    for_each_lane(peers, [&](int lane) {
+      auto* to = reinterpret_cast<uint4*>(shuffle_pointer(own_entry, lane)) + lane_id();
+      const auto* from = reinterpret_cast<const uint4*>(buffer(slot)) + lane_id();
+#pragma unroll
+      for (int first = 0; first < kEntryBytes / 16; first += 32) {
+        bool is_due = (first + lane_id()) * 16 < lines.bytes;
+        store_lines(comm_.self(), to + first, is_due ? from[first] : uint4{}, is_due);
+      }
+      slot += each;
+    });
+    __syncwarp();  // So the release covers every lane's stores.
+    if (fenced_ && among(peers)) store_release(head(outbox_, step), own_flag);
   }
 
   // Ends a burst of at most kStepsPerBurst steps. Over a network, their messages leave only now.
@@ -172,14 +179,16 @@ class Channel {
     uint64_t own_flag = flag(batch), bits = cuda::std::bit_cast<BitsOf<Extra>>(extra);
     BatchHeader* lane_header = &header(outbox_, batch);
     inject_delay(comm_.self(), DelayPoint::kBeforeSignal);
-    if (has_peer()) store_relaxed(lane_header->signature, comm_.params().signature, own_flag);
+    if (has_peer())
+      store_flagged_word(comm_.self(), lane_header->signature, comm_.params().signature, own_flag);
 #pragma unroll 2
     for (int peer = 0; peer < peers(); ++peer) {
       BatchHeader* to = shuffle_pointer(lane_header, peer);
       uint32_t row_there = peer == destination ? row : -1;
       if (lane_id() < choices) {
-        store_relaxed(to->choices[lane_id()], bits << 32 | row_there, own_flag);
-        if (kIsWide) store_relaxed(to->upper_halves[lane_id()], bits >> 32, own_flag);
+        store_flagged_word(comm_.self(), to->choices[lane_id()], bits << 32 | row_there, own_flag);
+        if (kIsWide)
+          store_flagged_word(comm_.self(), to->upper_halves[lane_id()], bits >> 32, own_flag);
       }
       if constexpr (Backend::kIsNetwork) {
         int bytes = kIsWide ? offsetof(BatchHeader, flag) : offsetof(BatchHeader, upper_halves);
@@ -216,18 +225,18 @@ class Channel {
         auto* from =
             reinterpret_cast<const BatchHeader*>(first_header + (first + i) * Comm::kFifoBytes);
         bool is_due = i < count && lane_id() < choices;
-        lower[i] = is_due ? load_relaxed(from->choices[lane_id()]) : FlaggedWord{~0u, wanted};
+        lower[i] = is_due ? load_relaxed(from->choices[lane_id()]) : FlaggedWord::of(~0u, wanted);
         upper[i] = is_due && kIsWide ? load_relaxed(from->upper_halves[lane_id()])
-                                     : FlaggedWord{0, wanted};
+                                     : FlaggedWord::of(0, wanted);
       }
       // A rank that disagrees on the call may send fewer choices, but always sends its signature.
-      bool whole = signature.flag >= wanted;
-      bool differs = whole && signature.value != comm_.params().signature;
+      bool whole = signature.has(wanted);
+      bool differs = whole && signature.value() != comm_.params().signature;
       unsigned absent = __ballot_sync(kAllLanes, !whole);
       int late = first;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (lower[i].flag < wanted || upper[i].flag < wanted) whole = false, late = first + i;
+        if (!lower[i].has(wanted) || !upper[i].has(wanted)) whole = false, late = first + i;
       }
       if (__any_sync(kAllLanes, !whole || differs)) {
         if (differs && has_peer()) comm_.fail(Cause::kMismatch, rank_of(lane_id()));
@@ -238,8 +247,8 @@ class Channel {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (i >= count) break;
-        BitsOf<Extra> bits = upper[i].value << 32 | lower[i].value >> 32;
-        use(first + i, uint32_t(lower[i].value), cuda::std::bit_cast<Extra>(bits));
+        BitsOf<Extra> bits = uint64_t{upper[i].low} << 32 | lower[i].high;
+        use(first + i, lower[i].low, cuda::std::bit_cast<Extra>(bits));
       }
       first += count;
     }
@@ -272,7 +281,7 @@ class Channel {
   template <class Extra>
   using BitsOf = std::conditional_t<sizeof(Extra) == 8, uint64_t, uint32_t>;
 
-  // A flag overwrites the first word of each line. The words that it displaces are appended to the
+  // A flag overwrites the last word of each line. The words that it displaces are appended to the
   // message, so the rest need not move. Lane i handles line i.
   struct Lines {
     int bytes;
@@ -282,14 +291,14 @@ class Channel {
     int displaced_word;
 
     __device__ explicit Lines(unsigned message_bytes) {
-      auto word_after_flags = [](unsigned index) { return index + index / (kLineWords - 1) + 1; };
-      unsigned words = (message_bytes + 7) / 8, displaced = (words + kLineWords - 1) / kLineWords;
-      unsigned last_word = word_after_flags(words - 1);
-      bytes = (last_word / kLineWords + 1) * kLineBytes;
-      flag_word = lane_id() * kLineWords;
-      has_flag = flag_word < last_word;
+      auto word_among_flags = [](unsigned index) { return index + index / (kLineWords - 1); };
+      unsigned words = (message_bytes + 7) / 8, displaced = words / kLineWords;
+      unsigned count = word_among_flags(words - 1) / kLineWords + 1;
+      bytes = count * kLineBytes;
+      flag_word = (lane_id() + 1) * kLineWords - 1;
+      has_flag = lane_id() < count;
       displaces = lane_id() < displaced;
-      displaced_word = word_after_flags(words - displaced + lane_id());
+      displaced_word = word_among_flags(words - displaced + lane_id());
     }
   };
 
@@ -360,44 +369,63 @@ class Channel {
     __syncwarp();  // The buffers are free again.
   }
 
-  // Polls one word of each entry, which takes little bandwidth, and copies them in once that has
-  // come. Lines can overtake each other, so the copy may have to be made again.
+  // Lines can overtake each other, so the last one's flag does not vouch for the rest. This waits
+  // for the flags of all lines from each of `sources`, whose lanes give their entries.
+  MOE_INLINE void wait_for_lines(unsigned sources, char* entries, const Lines& lines,
+                                 uint64_t wanted) {
+    constexpr int kInFlight = 8;
+    Stopwatch watch;
+    unsigned misses = 0;
+#pragma unroll 1
+    while (sources != 0 && !failed_) {
+      unsigned left = sources;
+      uint64_t flags[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, left &= left - 1) {
+        auto* words = reinterpret_cast<uint64_t*>(shuffle_pointer(entries, first_lane(left)));
+        flags[i] = left != 0 && lines.has_flag ? load_relaxed(words[lines.flag_word]) : wanted;
+      }
+      // Only the sources before the first late one are done with, so that it gets the blame.
+      bool has_come = true;
+#pragma unroll
+      for (uint64_t flag : flags) {
+        has_come &= __all_sync(kAllLanes, flag >= wanted);
+        if (has_come) sources &= sources - 1;
+      }
+      if (!has_come) count_miss(misses, watch, rank_of(first_lane(sources)), Cause::kStalled);
+    }
+    fence_acquire();
+    __syncwarp();
+  }
+
+  // Waits for the messages of `group`, and only then copies them in: nothing promises that a bulk
+  // copy reads a line's data no sooner than its flag.
   MOE_INLINE void fetch(unsigned group, const char* own, int slot, int bytes, int step) {
     Lines lines(bytes);
     char* to = buffer(slot + lanes_before(group));
     unsigned local = own ? group & self() : 0, remote = group & ~local;
     copier_.load(local, to, own, bytes);
     char* from = entry(inbox_, step);
-    uint64_t wanted = flag(step);
     if constexpr (Backend::kIsNetwork) {
       from = burst(inbox_, received_.number) + received_.bytes;
       wait(remote & __ballot_sync(kAllLanes, received_.bytes == 0), head(inbox_, received_.number),
            flag(received_.number));
       if (among(remote)) received_.bytes += lines.bytes;
+    } else if (fenced_) {
+      wait(remote, head(inbox_, step), flag(step));
     } else {
-      uint64_t& last_flag = *reinterpret_cast<uint64_t*>(from + lines.bytes - kLineBytes);
-      wait(remote, fenced_ ? head(inbox_, step) : last_flag, wanted);
+      wait_for_lines(remote, from, lines, flag(step));
     }
     BulkCopier::fence_global();
-    Stopwatch watch;
-    unsigned misses = 0;
+    copier_.load(failed_ ? 0 : remote, to, from, lines.bytes);
+    copier_.wait_for_loads();
+    auto* words = reinterpret_cast<uint64_t*>(buffer(slot));
 #pragma unroll 1
-    do {
-      copier_.load(failed_ ? 0 : remote, to, from, lines.bytes);
-      copier_.wait_for_loads();
-      bool whole = true;
-      auto* words = reinterpret_cast<uint64_t*>(buffer(slot));
-#pragma unroll 1
-      for (unsigned left = group; left != 0; left &= left - 1, words += kEntryWords) {
-        if ((left & -left) == local) continue;
-        uint64_t displaced = lines.displaces ? words[lines.displaced_word] : 0;
-        whole &= !lines.has_flag || words[lines.flag_word] >= wanted;
-        if (lines.displaces) words[lines.flag_word] = displaced;
-      }
-      BulkCopier::fence_shared();
-      if (__all_sync(kAllLanes, whole)) return;
-      count_miss(misses, watch, rank_of(first_lane(remote)), Cause::kStalled);
-    } while (!failed_);
+    for (unsigned left = group; left != 0; left &= left - 1, words += kEntryWords) {
+      if ((left & -left) != local && lines.displaces)
+        words[lines.flag_word] = words[lines.displaced_word];
+    }
+    BulkCopier::fence_shared();
   }
 
   const Comm& comm_;

@@ -2,7 +2,7 @@
 // are built on these. Every wait has a deadline, and returns false once the group has failed.
 #pragma once
 
-#include "comm/fault_injection.cuh"
+#include "comm/flagged.cuh"
 #include "comm/rank.cuh"
 
 namespace moe {
@@ -36,6 +36,11 @@ class Comm : public Rank {
                              uint64_t value) const {
     __syncwarp();
     Backend::put_signal(link<Box>(peer), data, bytes, flag, value);
+  }
+
+  // Stores a value for this call in an outbox. It is relaxed, and orders nothing else.
+  __device__ void send_word(FlaggedWord& to, uint64_t value) const {
+    store_flagged_word(self(), to, value, epoch());
   }
 
   // Sets a flag at `peer`, with a release. Over a network, two signals may overtake each other.
@@ -116,15 +121,16 @@ class Comm : public Rank {
     return status.word != 0 && status.epoch() < epoch();
   }
 
-  // The whole block calls it. A call's position operand is the device's index in the running mesh.
-  // The call fails if that is not the group's, or if it is kBadArguments or kAbsentRank instead.
-  MOE_INLINE bool check_position() {
-    uint32_t position = state().position;
-    if (position == self().position) return true;
-    bool is_absence = position - kAbsentRank < kMaxRanks;
-    Cause own_fault = position == kBadArguments ? Cause::kRefused : Cause::kWrongMesh;
-    sync_ok(threadIdx.x != 0 || fail(is_absence ? Cause::kMissing : own_fault,
-                                     is_absence ? position - kAbsentRank : rank()));
+  // The whole block calls it. The call fails if the host has given up waiting for a rank, if the
+  // running program has this device elsewhere in its mesh than the group, or over a refused plan.
+  MOE_INLINE bool check_arguments() {
+    int absent = params().absent_rank;
+    Cause cause = absent >= 0                           ? Cause::kMissing
+                  : state().position != self().position ? Cause::kWrongMesh
+                  : state().is_refused                  ? Cause::kRefused
+                                                        : Cause::kNone;
+    if (cause == Cause::kNone) return true;
+    sync_ok(threadIdx.x != 0 || fail(cause, absent >= 0 ? absent : rank()));
     return false;
   }
 

@@ -11,40 +11,36 @@ MOE_INLINE void send_expert_counts(const Comm& comm, int peer, const int* counts
   FlaggedWord* pairs = comm.handshake_to(peer).body;
 #pragma unroll 2
   for (int i = lane_id(); i * 2 < experts; i += 32)
-    store_relaxed(pairs[i], reinterpret_cast<const uint64_t*>(counts)[i], Comm::epoch());
+    comm.send_word(pairs[i], reinterpret_cast<const uint64_t*>(counts)[i]);
 }
 
 MOE_INLINE void send_token_count(const Comm& comm, int peer, int count) {
-  store_relaxed(comm.handshake_to(peer).token_count, count, Comm::epoch());
+  comm.send_word(comm.handshake_to(peer).token_count, count);
 }
 
 MOE_INLINE void send_item_tokens(const Comm& comm, int peer, int item, int count) {
-  store_relaxed(comm.outbox(peer).item_tokens[item], count, Comm::epoch());
+  comm.send_word(comm.outbox(peer).item_tokens[item], count);
 }
 
 // A count that this block has waited for, either by its flag or by a handshake that followed it.
 MOE_INLINE int expert_count_from(const Comm& comm, int source, int expert) {
   auto& pair = comm.handshake_from(source).body[expert >> 1];
-  return reinterpret_cast<const int*>(&pair)[expert & 1];
+  return *(expert & 1 ? &pair.high : &pair.low);
 }
 
 // The rest wait for counts by their flags. If they fail they clear `ok` and give 0.
 
 inline __device__ __noinline__ bool wait_for_flag(const CommParams& params, const FlaggedWord& word,
                                                   int source) {
-  auto has_come = [&] { return load_relaxed(word).flag >= Comm::epoch(); };
+  auto has_come = [&] { return load_relaxed(word).has(Comm::epoch()); };
   return Comm(params).poll(has_come, [&] { return source; }, Cause::kStalled);
-}
-
-MOE_INLINE uint64_t wait_for_value(const Comm& comm, const FlaggedWord& word, int source,
-                                   bool& ok) {
-  ok = ok && wait_for_flag(comm.params(), word, source);
-  return ok ? load_relaxed(word).value : 0;
 }
 
 MOE_INLINE int wait_for_count(const Comm& comm, const FlaggedWord& word, int source, bool& ok) {
   FlaggedWord seen = load_relaxed(word);
-  return seen.flag >= Comm::epoch() ? seen.value : wait_for_value(comm, word, source, ok);
+  if (seen.has(Comm::epoch())) return seen.low;
+  ok = ok && wait_for_flag(comm.params(), word, source);
+  return ok ? load_relaxed(word).low : 0;
 }
 
 MOE_INLINE int wait_for_token_count(const Comm& comm, int source, bool& ok) {
@@ -72,18 +68,18 @@ MOE_INLINE ExpertLoads wait_for_expert_loads(const Comm& comm, int pair, Cause i
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         seen[i] = first + i < comm.size() ? load_relaxed(comm.handshake_from(first + i).body[pair])
-                                          : FlaggedWord{0, Comm::epoch()};
+                                          : FlaggedWord::of(0, Comm::epoch());
       late = -1;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) late = seen[i].flag >= Comm::epoch() ? late : first + i;
+      for (int i = 0; i < kInFlight; ++i) late = seen[i].has(Comm::epoch()) ? late : first + i;
       return late < 0;
     };
     ok = comm.poll(have_come, [&] { return late; }, if_late);
     if (!ok) return {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      loads.of_all_ranks += seen[i].value;
-      if (first + i < comm.rank()) loads.of_lower_ranks += seen[i].value;
+      loads.of_all_ranks += seen[i].value();
+      if (first + i < comm.rank()) loads.of_lower_ranks += seen[i].value();
     }
   }
   return loads;

@@ -13,10 +13,16 @@ inline __device__ __noinline__ void sleep_for(const InjectedDelays& delays) {
   for (Stopwatch watch; watch.elapsed_ns() < duration_ns;) __nanosleep(100);
 }
 
-MOE_INLINE void inject_delay(const RankView& self, DelayPoint point) {
-#ifndef MOE_NO_FAULT_INJECTION
-  if (self.delays.points >> int(point) & 1) sleep_for(self.delays);
+MOE_INLINE bool injects_delay(const RankView& self, DelayPoint point) {
+#ifdef MOE_NO_FAULT_INJECTION
+  return false;
+#else
+  return self.delays.points >> int(point) & 1;
 #endif
+}
+
+MOE_INLINE void inject_delay(const RankView& self, DelayPoint point) {
+  if (injects_delay(self, point)) sleep_for(self.delays);
 }
 
 }  // namespace moe

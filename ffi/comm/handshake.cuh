@@ -100,8 +100,8 @@ class Handshake {
 #pragma unroll 1
     for (int i = thread; i < words(); i += threads) {
       int index = small_quotient(i, comm_.size());
-      store_relaxed(comm_.handshake_to(i - index * comm_.size()).words[index],
-                    index == 0 ? params.signature : params.offsets[index - 1], epoch());
+      comm_.send_word(comm_.handshake_to(i - index * comm_.size()).words[index],
+                      index == 0 ? params.signature : params.offsets[index - 1]);
     }
   }
 
@@ -109,12 +109,12 @@ class Handshake {
     FlaggedWord word;
     auto has_come = [&] {
       word = load_acquire(comm_.handshake_from(peer).words[index]);
-      return word.flag >= epoch();
+      return word.has(epoch());
     };
     if (!comm_.poll(has_come, [&] { return peer; }, Cause::kMissing)) return false;
     if (index == 0)
-      return word.value == comm_.params().signature || comm_.fail(Cause::kMismatch, peer);
-    comm_.set_peer_buffer(index - 1, peer, word.value);
+      return word.value() == comm_.params().signature || comm_.fail(Cause::kMismatch, peer);
+    comm_.set_peer_buffer(index - 1, peer, word.value());
     return true;
   }
 

@@ -9,6 +9,8 @@ namespace moe {
 struct CommParams {
   RankView self;
   const uint32_t* position;  // Where the running program has this device in its mesh, or null.
+  const int32_t* refusal;    // On the device, or null. The call fails if it is kFaulty.
+  int absent_rank = -1;      // A rank that the host has waited for in vain.
   uint64_t signature;        // A hash of all that ranks must agree on, buffer lengths included.
   CallKind kind;
   int handshake_bytes;  // The part of a HandshakeMessage that is used.
@@ -48,8 +50,12 @@ class Rank {
     Peer peer = control.peers[lane_id()];  // Early, so that all loads are in flight together.
     if (lane_id() == 0) {
       uint64_t drawn = add_ticket();
-      state() = {drawn >> kTicketBits, load_relaxed(control.status), load_relaxed(control.steps),
-                 params_.position ? *params_.position : self().position, ticket_of(drawn)};
+      state() = {drawn >> kTicketBits,
+                 load_relaxed(control.status),
+                 load_relaxed(control.steps),
+                 params_.position ? *params_.position : self().position,
+                 ticket_of(drawn),
+                 params_.refusal && *params_.refusal == kFaulty};
     }
 #pragma unroll 1
     for (int rank = lane_id(); rank < size(); rank += 32)
@@ -114,6 +120,7 @@ class Rank {
     uint64_t steps;
     uint32_t position;
     int ticket;
+    bool is_refused;
   };
 
   __device__ static State& state() {

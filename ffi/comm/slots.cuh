@@ -3,7 +3,7 @@
 // fence. A peer that is a call ahead uses the other parity's places.
 //
 // A header goes to every rank, as flagged words. Rows go to slots, as 128-byte lines that each end
-// with the epoch, like those of NCCL's LL128. That needs links that keep such a line whole.
+// with the epoch, like those of NCCL's LL128. That needs links that are not fenced.
 #pragma once
 
 #include <cuda/std/bit>
@@ -19,8 +19,8 @@ MOE_INLINE void send_headers(const Comm& comm, int words, Word word) {
   for (int i = threadIdx.x; i < (1 + words) * comm.size(); i += kThreads) {
     int peer = small_quotient(i, 1 + words), index = i - peer * (1 + words);
     HandshakeMessage& message = comm.handshake_to(peer);
-    store_relaxed(index < words ? message.body[index] : message.words[0],
-                  index < words ? word(peer, index) : comm.params().signature, Comm::epoch());
+    comm.send_word(index < words ? message.body[index] : message.words[0],
+                   index < words ? word(peer, index) : comm.params().signature);
   }
 }
 
@@ -42,11 +42,11 @@ MOE_INLINE bool wait_for_headers(Comm& comm, Range words, Use use) {
     HandshakeMessage& message = comm.handshake_from(source);
     const FlaggedWord& from = position == 0 ? message.words[0] : message.body[index];
     FlaggedWord word;
-    auto has_come = [&] { return (word = load_relaxed(from)).flag >= Comm::epoch(); };
+    auto has_come = [&] { return (word = load_relaxed(from)).has(Comm::epoch()); };
     ok = comm.poll(has_come, [&] { return source; }, Cause::kMissing);
     if (position != 0) {
-      use(source, index, word.value);
-    } else if (ok && word.value != comm.params().signature) {
+      use(source, index, word.value());
+    } else if (ok && word.value() != comm.params().signature) {
       ok = comm.fail(Cause::kMismatch, source);
     }
   }
@@ -80,39 +80,37 @@ struct Message {
   // The whole warp makes the rest of the calls.
 
   MOE_INLINE void send(const Comm& comm, int peer, int number, int bytes) const {
-    FlaggedWord* to = first_word(comm, peer, slot(comm, number, comm.rank()));
-    __syncwarp();  // A line is whole only if its lanes store it in one instruction.
+    uint4* to = first_word(comm, peer, slot(comm, number, comm.rank()));
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      auto word = cuda::std::bit_cast<FlaggedWord>(words[i]);
-      uint64_t last_half = is_flag_lane() ? Comm::epoch() : word.flag;
-      if (line_offset(i) < bytes) store_relaxed(to[i * 32], word.value, last_half);
+      uint4 word = words[i];
+      if (is_flag_lane()) word = flag_word();
+      store_lines(comm.self(), to + i * 32, word, line_offset(i) < bytes);
     }
   }
 
   // Loads whatever is in one of this rank's slots. It is the message once has_come() in all lanes.
   MOE_INLINE void peek(const Comm& comm, int slot, int bytes) {
-    const FlaggedWord* from = first_word(comm, comm.rank(), slot);
+    const uint4* from = first_word(comm, comm.rank(), slot);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      FlaggedWord word{0, Comm::epoch()};
-      if (line_offset(i) < bytes) word = load_relaxed(from[i * 32]);
-      words[i] = cuda::std::bit_cast<uint4>(word);
-    }
+    for (int i = 0; i < kWords; ++i)
+      words[i] = line_offset(i) < bytes ? load_relaxed(from[i * 32]) : flag_word();
   }
 
   MOE_INLINE bool has_come() const {
     bool has_flags = true;
 #pragma unroll
-    for (uint4 word : words)
-      has_flags &= cuda::std::bit_cast<FlaggedWord>(word).flag >= Comm::epoch();
+    for (uint4 word : words) has_flags &= cuda::std::bit_cast<ulonglong2>(word).y >= Comm::epoch();
     return has_flags || !is_flag_lane();
   }
 
  private:
-  __device__ static FlaggedWord* first_word(const Comm& comm, int owner, int slot) {
-    return reinterpret_cast<FlaggedWord*>(comm.slots(owner) + slot * kSlotBytes) + lane_id();
+  __device__ static uint4 flag_word() {
+    return cuda::std::bit_cast<uint4>(ulonglong2{0, Comm::epoch()});
+  }
+  __device__ static uint4* first_word(const Comm& comm, int owner, int slot) {
+    return reinterpret_cast<uint4*>(comm.slots(owner) + slot * kSlotBytes) + lane_id();
   }
 };
 

@@ -49,7 +49,7 @@ class StepFlags {
 #pragma unroll 1
         for (int peer = lane_id(); peer < comm_.size(); peer += 32) {
           FlaggedWord word = load_relaxed(comm_.inbox(peer).steps_produced[item_]);
-          int produced = word.flag < Comm::epoch() ? 0 : word.value;
+          int produced = word.has(Comm::epoch()) ? word.low : 0;
           if (produced < seen) seen = produced, slowest = peer;
         }
         return seen > ready;
@@ -97,7 +97,7 @@ class StepFlags {
     inject_delay(comm_.self(), DelayPoint::kBeforeSignal);
 #pragma unroll 1
     for (int peer = lane_id(); peer < comm_.size(); peer += 32)
-      store_relaxed(comm_.outbox(peer).steps_produced[item_], produced, Comm::epoch());
+      comm_.send_word(comm_.outbox(peer).steps_produced[item_], produced);
     return produced;
   }
 

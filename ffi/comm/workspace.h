@@ -5,7 +5,7 @@
 // on all ranks. So flags are never cleared, and waits compare them with >=. Each lies in its
 // reader's memory, so polling crosses no link. No rank ends a call before all have begun it, so a
 // peer is at most one call ahead. What it could overwrite exists twice, for each parity of epoch.
-// A count that starts anew in each call travels beside such a flag, in a FlaggedWord.
+// Small values, such as counts, travel together with their flag, in a FlaggedWord.
 #pragma once
 
 #include "base/constants.h"
@@ -20,7 +20,16 @@ constexpr int kMaxCounts = kMaxExperts + kMaxRanks + 32;
 
 // Higher values name the collectives that are built on these calls: see runtime/error_message.h.
 enum class CallKind : uint8_t { kNone, kDispatch, kRedispatch, kScale, kCombine };
-enum class Cause : uint8_t { kNone, kMissing, kStalled, kMismatch, kWrongMesh, kClosed, kRefused };
+enum class Cause : uint8_t {
+  kNone,
+  kMissing,
+  kStalled,
+  kMismatch,
+  kWrongMesh,
+  kClosed,
+  kRefused,
+  kOverflow
+};
 
 // Why a group failed, in one word so that it can be published atomically. Zero means healthy.
 struct Status {
@@ -35,10 +44,27 @@ struct Status {
   MOE_HOST_DEVICE Cause cause() const { return Cause(word & 0xf); }
 };
 
-// Eight bytes and their flag in one atomic access, like a line of NCCL's LL protocol.
+// Eight bytes that carry their own flag, like a line of NCCL's LL protocol. A link is only sure to
+// keep 8 bytes whole, so each half of the word has four bytes of the value and a tag of its own.
+//
+// Tags wrap, so they are compared for equality. That is safe because no writer gets ahead of a
+// word's reader. The two tags together stand for all 64 bits of the flag.
 struct alignas(16) FlaggedWord {
-  uint64_t value;
-  uint64_t flag;
+  uint32_t low;
+  uint32_t low_tag;
+  uint32_t high;
+  uint32_t high_tag;
+
+  MOE_HOST_DEVICE static FlaggedWord of(uint64_t value, uint64_t flag) {
+    // Flags start near 2^32, and the first ones must not have the tags of cleared memory.
+    uint32_t tag = uint32_t(flag) ^ 0x80000000;
+    return {uint32_t(value), tag, uint32_t(value >> 32), tag + uint32_t(flag >> 32)};
+  }
+  MOE_HOST_DEVICE bool has(uint64_t flag) const {
+    FlaggedWord due = of(0, flag);
+    return low_tag == due.low_tag && high_tag == due.high_tag;
+  }
+  MOE_HOST_DEVICE uint64_t value() const { return uint64_t{high} << 32 | low; }
 };
 
 constexpr int kMaxBodyWords = kMaxExperts / 2;
@@ -69,7 +95,7 @@ struct alignas(128) Mailbox {
   FlaggedWord item_tokens[kMaxBlocks];  // How many of its tokens a dispatch by expert sends there.
 };
 
-// A message is cut into lines with a flag each, as in NCCL's LL128, but the flag is the first word.
+// A message is cut into lines that each end with a flag, as in NCCL's LL128.
 constexpr int kLineBytes = 128;
 constexpr int kMaxMessageBytes = 2048;
 constexpr int kEntryBytes = 18 * kLineBytes;
@@ -157,7 +183,7 @@ struct RankView {
   uint32_t position;   // The rank's flat index in the whole mesh.
   bool fenced;         // Whether a link may tear a 128-byte store.
   bool networked;
-  bool overlaps_launches;  // By programmatic dependent launch.
+  bool is_sm90_or_later;  // Then launches overlap, and memory has synchronization domains.
   LowLatency low_latency;
   InjectedDelays delays;
 
@@ -178,8 +204,5 @@ struct RankView {
 };
 
 static_assert(kMaxCounts * sizeof(int32_t) % alignof(Fifo) == 0);
-
-// The host passes this plus a rank instead of a position, once it has timed out on that rank.
-constexpr uint32_t kAbsentRank = 0x80000000;
 
 }  // namespace moe

@@ -124,14 +124,10 @@ class ExpertRouter : public Router {
     __syncthreads();
   }
 
-  // Finds where this rank's rows start in each expert's group. Needs the group's counts.
-  __device__ void find_first_rows() const {
-    for (int rank = warp_id(); rank < comm_.size(); rank += kWarps) {
-      for_each_expert_group(rank, [&](int expert, const RowGroup& group) {
-        if (expert < routing_.experts) first_rows()[expert] += group.start;
-      });
-    }
-    __syncthreads();
+  // Finds where this rank's rows start in each expert's group. Needs the group's counts. A block
+  // barrier must follow, at which a thread that gets false fails the block.
+  __device__ bool find_first_rows() const {
+    return find_group_starts([&](int expert, int start) { first_rows()[expert] += start; });
   }
 
   // Writes the plan. Needs find_first_rows().

@@ -57,7 +57,7 @@ class GroupRouter : public Router {
       reinterpret_cast<uint64_t*>(ids())[source * words + index] = word;
     };
     if (!wait_for_headers(comm, {0, words}, keep)) return false;
-    if (!kPerRank) number_choices();
+    if (!kPerRank && !comm.sync_ok(number_choices())) return false;
 #pragma unroll 1
     for (int i = threadIdx.x; i < comm_.size() * stride_; i += kThreads) place(i);
     __syncthreads();
@@ -156,8 +156,8 @@ class GroupRouter : public Router {
   }
 
   // Afterwards a choice's row is its group's start, plus its warp's cursor, plus its entry in
-  // rows().
-  MOE_INLINE void number_choices() const {
+  // rows(). It ends like find_group_starts().
+  MOE_INLINE bool number_choices() const {
     int begin = warp_id() * warp_choices(),
         end = min(begin + warp_choices(), comm_.size() * stride_);
 #pragma unroll 1
@@ -178,13 +178,7 @@ class GroupRouter : public Router {
       totals()[expert] = running;
     });
     __syncthreads();
-#pragma unroll 1
-    for (int rank = warp_id(); rank < comm_.size(); rank += kWarps) {
-      for_each_expert_group(rank, [&](int expert, const RowGroup& group) {
-        if (expert < routing_.experts) group_starts()[expert] = group.start;
-      });
-    }
-    __syncthreads();
+    return find_group_starts([&](int expert, int start) { group_starts()[expert] = start; });
   }
 
   // Settles the row of one of the group's choices, and counts it.

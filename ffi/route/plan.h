@@ -16,6 +16,8 @@ struct Layout {
   int align;
   bool pad_empty;
   bool zero_padding;
+  // The user has stated no capacity, so a dispatch fails rather than drop a choice.
+  bool must_fit = false;
 };
 
 // PerRank lists only a token's first choice on each rank, so it has no duplicates.

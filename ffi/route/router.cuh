@@ -147,6 +147,23 @@ class Router {
         });
   }
 
+  // Calls `use(expert, start)` with the first row of every expert of the group. A block barrier
+  // must follow. Returns false, in at least one thread of every rank, if rows that must fit do not.
+  template <class Use>
+  MOE_INLINE bool find_group_starts(Use use) const {
+    bool fits = true;
+#pragma unroll 1
+    for (int rank = warp_id(); rank < comm_.size(); rank += kWarps) {
+      for_each_expert_group(rank, [&](int expert, const RowGroup& group) {
+        if (expert >= routing_.experts) return;
+        use(expert, group.start);
+        if (plan().layout.must_fit && group.used_end - group.start < totals()[expert])
+          fits = comm_.fail(Cause::kOverflow, rank);
+      });
+    }
+    return fits;
+  }
+
   // One warp calls it.
   MOE_INLINE void write_group_sizes() const {
     for_each_expert_group(comm_.rank(), [&](int, const RowGroup& group) {

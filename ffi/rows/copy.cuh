@@ -127,20 +127,22 @@ inline __device__ __noinline__ void copy_to_each(const char* from, char* to, uns
   __syncwarp();
 }
 
-// The whole block does one of `parts` equal parts of setting `bytes` bytes to `value`.
-__device__ inline void fill_bytes(void* to, int64_t bytes, uint8_t value, int part = 0,
+// The whole block does one of `parts` equal parts of filling `bytes` bytes. They get what they
+// would have if `pattern` were stored at every multiple of 8 bytes.
+__device__ inline void fill_bytes(void* to, int64_t bytes, uint64_t pattern, int part = 0,
                                   int parts = 1) {
   char* start = static_cast<char*>(to);
   int head = min(bytes, int64_t(-reinterpret_cast<uint64_t>(start) % 16));
   int64_t words = (bytes - head) / 16;
   int worker = part * kThreads + threadIdx.x;
-  uint32_t quad = value * 0x01010101u;
+  uint32_t low = pattern, high = pattern >> 32;
 #pragma unroll 2
   for (int64_t i = worker; i < words; i += parts * kThreads) {
-    store_global(reinterpret_cast<uint4*>(start + head) + i, uint4{quad, quad, quad, quad});
+    store_global(reinterpret_cast<uint4*>(start + head) + i, uint4{low, high, low, high});
   }
-  if (worker < head) start[worker] = value;
-  if (head + words * 16 + worker < bytes) start[head + words * 16 + worker] = value;
+  auto fill_byte = [&](char* byte) { *byte = pattern >> reinterpret_cast<uint64_t>(byte) % 8 * 8; };
+  if (worker < head) fill_byte(start + worker);
+  if (head + words * 16 + worker < bytes) fill_byte(start + head + words * 16 + worker);
 }
 
 }  // namespace moe

@@ -17,7 +17,7 @@ struct Field {
   const char* tokens;
   char* rows;  // shared
   int64_t row_bytes;
-  uint8_t poison;  // The byte that a failed call fills the rows with.
+  uint64_t poison;  // The eight bytes that a failed call fills the rows with, over and over.
   Codec codec;
   char* packed;  // shared scratch, if the codec quantises: packed_offset(row_bytes) per token
   // shared. If not null, the rows arrive as fp8 codes, a byte to a value, with their scales here.
@@ -74,7 +74,7 @@ struct Combine {
   const void* weights;  // shared
   char* staging;        // shared scratch that peers write: staging_bytes()
   char* out;
-  uint8_t poison;
+  uint64_t poison;
 
   // `direct` stages the sums of duplicates, or all sums if they are to be quantised.
   bool stages() const { return stages_sums(plan.expects_duplicates, codec.wire); }

@@ -32,7 +32,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
           "giving a kernel its shared memory");
   }
   // Only code that was compiled for sm_90 or later waits for the kernel before it.
-  view_.overlaps_launches = attributes.ptxVersion >= 90;
+  view_.is_sm90_or_later = attributes.ptxVersion >= 90;
   check(cudaMalloc(reinterpret_cast<void**>(&view_.control), sizeof(Control)),
         "allocating a control block");
   check(cudaHostAlloc(reinterpret_cast<void**>(&view_.report), sizeof(HostReport),
@@ -54,7 +54,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   view_.position = options.position;
   view_.fenced = options.fenced || options.networked;
   view_.networked = options.networked;
-  // Low-latency messages need links that keep a line whole. A group with FIFOs never sends them.
+  // Low-latency messages need links that are not fenced. A group with FIFOs never sends them.
   view_.slots_bytes = options.has_fifos || view_.fenced ? 0 : kSlotsBytes;
 }
 

@@ -46,6 +46,9 @@ inline std::string explain(Status status, int rank, double timeout_seconds) {
   if (cause == Cause::kRefused)
     text << " has a negative split, count or offset, a run past the end of its array, an index "
             "out of range, a row received twice, or counts that differ from its peers'";
+  if (cause == Cause::kOverflow)
+    text << " has no room for all of its rows, because tokens repeat an expert id: pass a capacity "
+            "to the layout";
   return text.str();
 }
 

@@ -123,7 +123,7 @@ class Scheduler {
     }
     __syncthreads();
     if (comm_.earlier_call_failed()) return false;
-    if (comm_.check_position() && sends_at_start_ && comm_.ticket() == 0) handshake.send_early();
+    if (comm_.check_arguments() && sends_at_start_ && comm_.ticket() == 0) handshake.send_early();
     return true;
   }
 

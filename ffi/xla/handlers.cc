@@ -22,6 +22,7 @@ struct CallAttributes {
   int64_t align;
   bool pad_empty;
   bool zero_padding;
+  bool must_fit;
 };
 
 }  // namespace moe
@@ -31,7 +32,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(moe::CallAttributes, MOE_MEMBER(group), MO
                                       MOE_MEMBER(reported_as), MOE_MEMBER(tag), MOE_MEMBER(tokens),
                                       MOE_MEMBER(top_k), MOE_MEMBER(layout), MOE_MEMBER(rows),
                                       MOE_MEMBER(groups), MOE_MEMBER(align), MOE_MEMBER(pad_empty),
-                                      MOE_MEMBER(zero_padding));
+                                      MOE_MEMBER(zero_padding), MOE_MEMBER(must_fit));
 
 namespace moe {
 namespace {
@@ -48,7 +49,7 @@ constexpr char kOutsidePool[] =
 struct RowFormat {
   static constexpr size_t kIntegers = 4;
   int64_t bytes;
-  uint8_t poison;
+  uint64_t poison;
   Codec codec;
   bool stays_quantised;
 
@@ -132,8 +133,8 @@ class Frame {
   // The plan's sizes, without its buffers.
   Plan plan_shape() const {
     const CallAttributes& a = attributes_;
-    Layout layout{LayoutKind(a.layout), int(a.rows), int(a.groups),
-                  int(a.align),         a.pad_empty, a.zero_padding};
+    Layout layout{LayoutKind(a.layout), int(a.rows),    int(a.groups), int(a.align),
+                  a.pad_empty,          a.zero_padding, a.must_fit};
     bool is_collective = caller_.collective != CallKind::kNone;
     bool duplicates = expects_duplicates(a.top_k, layout.kind, a.groups, is_collective);
     return {layout, int(a.tokens), int(a.top_k), nullptr, nullptr, nullptr, duplicates};
@@ -144,6 +145,7 @@ class Frame {
     plan.ranks = operand<int32_t>("route", choices(), Access::kShared);
     plan.rows = operand<int32_t>("route", choices(), Access::kShared);
     plan.filled = operand<int32_t>("route", plan.layout.groups);
+    caller_.refusal = plan.filled;
     return plan;
   }
 
@@ -382,13 +384,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::BindInitialize().Ctx<ffi::RunId>().RemainingArgs().RemainingRets().Attrs(),
     {kCapturable});
 
-// Each call has a second handler for groups that overlap. XLA may not record that one in a graph,
-// where nothing would run beside it.
+// Each call has three handlers, of which XLA may record only the last in a graph. The first is for
+// ranks that may share a process, and must wait for each other on the host. The second is for
+// groups that overlap, since nothing would run beside a call in a graph.
 #define MOE_DEFINE_HANDLERS(name, describe, bound)                                                \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, launching<&XlaEndpoint::launch_together>(describe), bound,  \
-                                {kCapturable});                                                   \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, launching<&XlaEndpoint::launch_together>(describe), bound); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name##_async, launching<&XlaEndpoint::launch_in_order>(describe), \
-                                bound)
+                                bound);                                                           \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                                  \
+      name##_capturable, launching<&XlaEndpoint::launch_alone>(describe), bound, {kCapturable})
 
 MOE_DEFINE_HANDLERS(moe_dispatch, describe_dispatch,
                     binding().Attr<int64_t>("experts").Attr<bool>("by_splits"));
@@ -401,17 +405,14 @@ MOE_DEFINE_HANDLERS(moe_combine, describe_combine,
                         .Attr<bool>("verbatim")
                         .Attr<ffi::Span<const float>>("narrow_format"));
 
+#define MOE_NAMED_HANDLERS(name)                               \
+  {#name, moe_##name}, {#name "_async", moe_##name##_async}, { \
+    #name "_capturable", moe_##name##_capturable               \
+  }
+
 Handlers call_handlers() {
-  return {{"dispatch", moe_dispatch},
-          {"dispatch_async", moe_dispatch_async},
-          {"redispatch", moe_redispatch},
-          {"redispatch_async", moe_redispatch_async},
-          {"scale", moe_scale},
-          {"scale_async", moe_scale_async},
-          {"combine", moe_combine},
-          {"combine_async", moe_combine_async},
-          {"lend", moe_lend},
-          {"lend_async", moe_lend_async}};
+  return {MOE_NAMED_HANDLERS(dispatch), MOE_NAMED_HANDLERS(redispatch), MOE_NAMED_HANDLERS(scale),
+          MOE_NAMED_HANDLERS(combine), MOE_NAMED_HANDLERS(lend)};
 }
 
 }  // namespace moe

@@ -2,7 +2,6 @@
 #include "route/plan.h"
 #include "runtime/driver.h"
 #include "xla/handlers.h"
-#include "xla/xla_endpoint.h"
 
 namespace moe {
 namespace {
@@ -12,18 +11,6 @@ using Integers = ffi::Buffer<ffi::S32>;
 void store_word(void* to, uint32_t value, cudaStream_t stream) {
   check(MOE_DRIVER(cuMemsetD32Async)(reinterpret_cast<CUdeviceptr>(to), value, 1, stream),
         "storing a word");
-}
-
-// Passes the rank's position on to the calls, once the group's other ranks in this process are
-// ready to run them too. It is never part of a graph, so it runs on the host in every execution.
-ffi::Error rendezvous(cudaStream_t stream, ffi::AnyBuffer position,
-                      ffi::Result<ffi::AnyBuffer> result, int64_t group) {
-  return reporting_errors([&] {
-    void* passed_on = result->untyped_data();
-    copy_unless_same(passed_on, position.untyped_data(), sizeof(uint32_t), stream);
-    if (auto absent = find_endpoint(group, passed_on).await_local_ranks())
-      store_word(passed_on, kAbsentRank + *absent, stream);
-  });
 }
 
 // Writes the address of its first result to its second, as two words with the lower one first.
@@ -57,9 +44,6 @@ ffi::Error choose_slots(cudaStream_t stream, Integers ids, Integers rows, Intege
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    moe_rendezvous, rendezvous,
-    bind_stream().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<int64_t>("group"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moe_locate, locate,
     bind_stream().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::BufferR1<ffi::U32>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_choose_slots, choose_slots,
@@ -72,9 +56,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_choose_slots, choose_slots,
                                   .Attr<int64_t>("ranks"),
                               {kCapturable});
 
-Handlers local_handlers() {
-  return {
-      {"rendezvous", moe_rendezvous}, {"locate", moe_locate}, {"choose_slots", moe_choose_slots}};
-}
+Handlers local_handlers() { return {{"locate", moe_locate}, {"choose_slots", moe_choose_slots}}; }
 
 }  // namespace moe

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <map>
 #include <shared_mutex>
 #include <thread>
@@ -64,7 +65,7 @@ void XlaEndpoint::count_executions_anew(Refusal refusal) {
   executions_ = 0;
   is_paused_ = false;
   refusal_ = std::move(refusal);
-  progress_ = 0;
+  progress_with_teammates_ = progress_with_all_ = 0;
   misses_ = 0;
 }
 
@@ -109,32 +110,24 @@ void XlaEndpoint::begin_execution(int64_t run) {
     lock.lock();
   }
   last_run_ = run;
-  if (step() != kLastStep && misses_ < kMostMisses) misses_ = 0;
-  progress_ = ++executions_ << kStepBits;
+  if ((progress_with_all_ & kLastStep) != kLastStep && misses_ < kMostMisses) misses_ = 0;
+  ++executions_;
+  progress_with_teammates_ = executions_ << kStepBits;
+  progress_with_all_ = executions_ << kStepBits | (misses_ < kMostMisses ? 0 : kLastStep);
   lock.unlock();
   share_pool();  // XLA has allocated all of the execution's buffers by now.
 }
 
-std::optional<int> XlaEndpoint::await_local_ranks() {
-  if (step() != 0) return std::nullopt;
-  take_step();
-  if (const XlaEndpoint* absent = await(teammates_, options().timeout_seconds))
-    return absent->options().rank;
-  await_all_briefly();
-  return std::nullopt;
-}
-
 void XlaEndpoint::launch_together(const Caller& caller, const AnyCall& call) {
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  if (local_ranks_.size() > 1)
-    check(cudaStreamIsCapturing(caller.stream, &capture), "asking about a stream");
-  if (local_ranks_.size() <= 1 || capture != cudaStreamCaptureStatusNone)
-    return launch(caller, call);
-  take_step();
-  await_all_briefly();
-  launch(caller, call);
-  take_step();
-  await_all_briefly();
+  auto meet_teammates = [&] {
+    return meet(teammates_, &XlaEndpoint::progress_with_teammates_, options().timeout_seconds);
+  };
+  Caller informed = caller;
+  if (const XlaEndpoint* absent = meet_teammates()) informed.absent_rank = absent->options().rank;
+  meet_other_teams();
+  launch(informed, call);
+  meet_teammates();
+  meet_other_teams();
 }
 
 void XlaEndpoint::launch_in_order(const Caller& caller, const AnyCall& call) {
@@ -147,33 +140,41 @@ void XlaEndpoint::launch_in_order(const Caller& caller, const AnyCall& call) {
   last_stream_ = caller.stream;
 }
 
-void XlaEndpoint::take_step() {
-  if (step() != kLastStep) ++progress_;
-}
-
-// A rank may never come, and that is no fault: it runs this call from a graph, or it is at another
-// position of the mesh and has left a loop sooner. If that keeps happening, these waits end.
-void XlaEndpoint::await_all_briefly() {
+// Ranks at other positions of the mesh can hold up this team's launches too. But one of them may
+// never come, and that is no fault: it has left a loop sooner, or taken another branch.
+void XlaEndpoint::meet_other_teams() {
   constexpr double kLongestSeconds = 5;
-  if (misses_ < kMostMisses &&
-      await(local_ranks_, std::min(options().timeout_seconds / 4, kLongestSeconds)))
-    ++misses_;
+  if (local_ranks_.size() == teammates_.size()) return;
+  double seconds = std::min(options().timeout_seconds / 4, kLongestSeconds);
+  const XlaEndpoint* absent = meet(local_ranks_, &XlaEndpoint::progress_with_all_, seconds);
+  if (!absent) return;
+  ++misses_;
+  std::fprintf(stderr,
+               "jax_moe_comm: the device at position %u of the mesh waited %g s for that at "
+               "position %u to make the same call. Until %s, it waits only for the ranks that it "
+               "exchanges with, so a call may time out if other devices load kernels meanwhile. "
+               "One process for each GPU avoids that.\n",
+               options().position, seconds, absent->options().position,
+               misses_ < kMostMisses ? "this execution ends" : "the group is reset");
 }
 
-// Waits until all of `ranks` have come as far as this one. Returns one that has not in time.
-const XlaEndpoint* XlaEndpoint::await(const Ranks& ranks, double seconds) {
-  if (step() == kLastStep) return nullptr;
+// Takes a step, and waits until all of `ranks` have come as far. Returns one that has not in time.
+// This rank then waits for them no more in this execution, and none of them waits for it.
+const XlaEndpoint* XlaEndpoint::meet(const Ranks& ranks, Progress progress, double seconds) {
+  auto& own = this->*progress;
+  if ((own & kLastStep) == kLastStep) return nullptr;
+  ++own;
   auto start = std::chrono::steady_clock::now();
   auto has_ended = [](const XlaEndpoint* rank) {
     return !rank->is_open() || rank->error_message();
   };
   for (const XlaEndpoint* rank : ranks) {
-    while (rank->progress_ < progress_) {
+    while (rank->*progress < own) {
       // The kernels of a group that has failed or closed wait for nobody.
       bool group_has_ended = std::any_of(ranks.begin(), ranks.end(), has_ended);
       std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
       if (group_has_ended || waited.count() > seconds) {
-        progress_ |= kLastStep;  // It waits no more in this execution, and nobody waits for it.
+        own |= kLastStep;
         return group_has_ended ? nullptr : rank;
       }
       waited < 1ms ? std::this_thread::yield() : std::this_thread::sleep_for(100us);

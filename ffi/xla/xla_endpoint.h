@@ -39,15 +39,15 @@ class XlaEndpoint : public Endpoint {
   // Throws if the execution must not run. It does nothing when it is given the last `run` again.
   void begin_execution(int64_t run);
 
-  // The driver may make a thread that loads a module or a graph wait for running kernels, and hold
-  // up other threads' launches meanwhile. If one of those kernels is waiting for such a launch,
-  // neither can go on. So the ranks of a process wait for each other on the host, in two places.
+  // For a rank that has its process to itself. XLA may be recording a graph.
+  void launch_alone(const Caller& caller, const AnyCall& call) { launch(caller, call); }
 
-  // The first is after XLA has loaded the program and made its graphs, before any call. Returns a
-  // teammate that did not get there within the group's timeout.
-  std::optional<int> await_local_ranks();
-  // The second is before and after each launch outside a graph, since libraries such as cuBLAS load
-  // their kernels between the calls of a first run.
+  // The driver may make a thread that loads a module or instantiates a graph wait for running
+  // kernels, and hold up other threads' launches meanwhile. If one of those kernels is waiting for
+  // such a launch, neither can go on. XLA does both in the middle of an execution: libraries load
+  // their kernels in a first run, and a loop's graph is made in its second iteration. So the ranks
+  // of a process wait for each other on the host, before and after each launch. No graph can do
+  // that.
   void launch_together(const Caller& caller, const AnyCall& call);
 
   // The same, for a call that runs beside computation. XLA puts all of those on one stream, unless
@@ -55,15 +55,16 @@ class XlaEndpoint : public Endpoint {
   void launch_in_order(const Caller& caller, const AnyCall& call);
 
  private:
+  // How far a rank has come. The high bits are the execution's number, and the low ones count the
+  // rank's waits in it.
+  using Progress = std::atomic<uint64_t> XlaEndpoint::*;
   static constexpr int kStepBits = 28;
   static constexpr uint64_t kLastStep = (uint64_t{1} << kStepBits) - 1;
 
   static constexpr int kMostMisses = 2;
 
-  uint64_t step() const { return progress_ & kLastStep; }
-  void take_step();
-  const XlaEndpoint* await(const Ranks& ranks, double seconds);
-  void await_all_briefly();
+  const XlaEndpoint* meet(const Ranks& ranks, Progress progress, double seconds);
+  void meet_other_teams();
 
   std::mutex mutex_;  // Guards the next three.
   std::optional<int64_t> last_run_;
@@ -80,9 +81,9 @@ class XlaEndpoint : public Endpoint {
 
   Ranks teammates_;
   Ranks local_ranks_;
-  // The high bits are the execution's number, and the low ones count this rank's waits in it.
-  std::atomic<uint64_t> progress_ = 0;
-  int misses_ = 0;  // How many executions in a row have waited in vain in await_all_briefly().
+  std::atomic<uint64_t> progress_with_teammates_ = 0;
+  std::atomic<uint64_t> progress_with_all_ = 0;
+  int misses_ = 0;  // How many executions in a row have waited in vain in meet_other_teams().
 };
 
 // Compiled programs find their endpoint by the group's key, never by pointer.

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_moe_comm import _checks, _primitives, _sharding
 from jax_moe_comm._payload import Payload, leading_size
 from jax_moe_comm._plan import Kind, Path, Pattern, RowLayout, Team
-from jax_moe_comm._transports.bits import poisoned_unless
 from jax_moe_comm._transports.indexing import are_runs_within, count, put
 
 Array = jax.Array
@@ -36,24 +36,24 @@ def all_to_all_indexed(
         team, Pattern("all_to_all", part_of=_NAME), sent.counts[:, None]
     )
     announced = _primitives.name_route(announced)
-    is_sound = (
+    is_sound = _primitives.agree(
+        team,
         sent.is_sound
         & received.is_sound
         & (count(received.indices, capacity) <= 1).all()
-        & (announced[:, 0] == received.counts).all()
+        & (announced[:, 0] == received.counts).all(),
     )
-    _, arrived_counts, arrived = _primitives.dispatch_splits(
+    plan, _, arrived = _primitives.dispatch_splits(
         Path(team, RowLayout(Kind.RAGGED, (len(received.indices),), 1, False), _NAME),
         len(sent.indices),
         jnp.where(is_sound, sent.counts, -1)[:, None],  # A negative split stops all rows.
-        [_primitives.pick(matrix, sent.indices) for matrix in matrices],
+        [_primitives.pick(matrix, sent.indices, is_sound) for matrix in matrices],
         payload.wires,
     )
-    arrived_counts, arrived = _primitives.name_route(arrived_counts), _primitives.name_rows(arrived)
-    is_complete = is_sound & (arrived_counts[0] == received.counts).all()
-    entries = jnp.where(is_complete, jnp.arange(len(received.indices), dtype=jnp.int32), -1)
+    is_complete, arrived = _primitives.name_route(plan.is_sound), _primitives.name_rows(arrived)
+    entries = lax.iota(jnp.int32, len(received.indices))
     entry_of_row = put(jnp.full(capacity, -1, jnp.int32), received.indices, entries)
-    rows = [poisoned_unless(is_complete, _primitives.pick(m, entry_of_row)) for m in arrived]
+    rows = [_primitives.pick(matrix, entry_of_row, is_complete) for matrix in arrived]
     return payload.from_matrices(rows, (capacity,))
 
 

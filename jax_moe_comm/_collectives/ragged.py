@@ -54,6 +54,7 @@ def swap_slices(team: Team, tables: list[Array], operand_rows: int, output_rows:
         & (arriving_sizes == recv_sizes).all()
         & (Layers.of(arriving_targets, arriving_sizes, output_rows).depth == 1)
     )
+    is_sound = _primitives.agree(team, is_sound)
     arriving = arriving_starts, arriving_sizes, arriving_targets
     return Slices(starts, sizes, targets, *arriving, depths[0].max() if depths else depth, is_sound)
 

@@ -72,10 +72,10 @@ def inverse(team: Team, y: Any, received: Received, capacity: int) -> Any:
     payload = Payload(y, rows, None, "y")
     plan, matrices = _sharding.vary_alike((plan, payload.as_matrices()), team.axes)
     layout = dataclasses.replace(received._layout, shape=(rows,))
-    path = Path(team, layout, "all_to_all_v_2d_inverse", may_refuse=rows < received._layout.rows)
-    if path.may_refuse:
-        plan = plan.refused_unless((plan.rows < rows).all())
-    outs = [_resized(_primitives.combine(path, plan, matrix), capacity) for matrix in matrices]
+    path = Path(team, layout, "all_to_all_v_2d_inverse")
+    if rows < received._layout.rows:
+        plan = plan.refused_unless(_primitives.agree(team, (plan.rows < rows).all()))
+    outs = [_resized(_primitives.combine(path, plan, m), capacity, plan) for m in matrices]
     return payload.from_matrices(_primitives.name_output(outs), (capacity,))
 
 
@@ -95,17 +95,16 @@ def _exchange(
     plan, arrived = _primitives.name_route((plan, arrived))
     loads = arrived.sum(1, dtype=jnp.int32)
     offsets = exclusive_sum(layout.padded(loads))[:, None] + exclusive_sum(arrived, 1)
-    dropped = (loads - plan.filled).sum(dtype=jnp.int32, keepdims=True)
+    dropped = (loads - jnp.maximum(plan.filled, 0)).sum(dtype=jnp.int32, keepdims=True)
     received = Received(arrived, offsets, dropped, *plan, layout.made_by(team))
     return payload.from_matrices(_primitives.name_rows(rows), (capacity,)), received
 
 
-def _resized(matrix: Array, rows: int) -> Array:
-    if rows == len(matrix):
-        return matrix
-    return lax.pad(
-        matrix, jnp.zeros_like(matrix, shape=()), [(0, rows - len(matrix), 0), (0, 0, 0)]
-    )
+def _resized(matrix: Array, rows: int, plan: Plan) -> Array:
+    if rows <= len(matrix):
+        return matrix[:rows]
+    indices = lax.iota(jnp.int32, rows)
+    return _primitives.pick(matrix, jnp.where(indices < len(matrix), indices, -1), plan.is_sound)
 
 
 def _plan_of(received: Received, ranks: int) -> Plan:

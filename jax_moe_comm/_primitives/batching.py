@@ -16,6 +16,7 @@ from jax_moe_comm._primitives.balancing import add_gradients_p, choose_slots_p, 
 from jax_moe_comm._primitives.picking import pick_p
 from jax_moe_comm._primitives.shuffling import shuffle_p
 from jax_moe_comm._primitives.slicing import copy_slices_p, reduce_slices_p
+from jax_moe_comm._transports import rounds
 from jax_moe_comm._transports.slices import Slices
 
 Array = jax.Array
@@ -29,8 +30,10 @@ def _row_positions(primitive: Primitive, operands: int, params: dict[str, Any]) 
         return range(0)
     if primitive in (choose_slots_p, lend_p, add_gradients_p):
         return range(0)
-    if primitive in (ops.dispatch_p, ops.dispatch_splits_p, pick_p):
+    if primitive in (ops.dispatch_p, ops.dispatch_splits_p):
         return range(1, operands)
+    if primitive is pick_p:
+        return range(2, operands)
     if primitive is shuffle_p:
         return range(1)
     if primitive in (copy_slices_p, reduce_slices_p):
@@ -52,7 +55,8 @@ def _batch(
         return primitive.bind(*(replacements.get(i, x) for i, x in enumerate(operands)), **params)
 
     if not all(i in rows for i in batched):
-        results = lax.map(bind, {i: jnp.moveaxis(operands[i], d, 0) for i, d in batched.items()})
+        by_example = {i: jnp.moveaxis(operands[i], d, 0) for i, d in batched.items()}
+        results = rounds.map_calls(bind, by_example, axis.size)
         return results, [0] * len(results)
 
     stacked = {i: jnp.moveaxis(operands[i], dim, 1) for i, dim in batched.items()}

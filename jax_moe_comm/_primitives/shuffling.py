@@ -4,10 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_moe_comm._compat import without_varying
 from jax_moe_comm._plan import Pattern, Team
+from jax_moe_comm._primitives.names import name_route
 from jax_moe_comm._primitives.operations import Shapes, define
 from jax_moe_comm._sharding import vary
 from jax_moe_comm._transports import shuffles
@@ -18,6 +20,14 @@ Array = jax.Array
 def shuffle(team: Team, pattern: Pattern, x: Array, is_invariant: bool = False) -> Array:
     """`x` has a row for each rank in an `all_to_all`, and otherwise one row."""
     return shuffle_p.bind(x, team=team, pattern=pattern, is_invariant=is_invariant)[0]
+
+
+def agree(team: Team, is_sound: Array) -> Array:
+    """Whether all ranks' indices are sound. A group of kernels learns that by failing instead."""
+    if team.transports != ("xla",):
+        return is_sound
+    verdicts = jnp.broadcast_to(is_sound, (team.size, 1))
+    return name_route(shuffle(team, Pattern("all_to_all"), verdicts)).all()
 
 
 def _shapes(x: Any, **params: Any) -> Shapes:

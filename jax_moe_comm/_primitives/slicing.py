@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad
 
 from jax_moe_comm._plan import Team
 from jax_moe_comm._primitives.operations import Shapes, define
+from jax_moe_comm._primitives.picking import pick
 from jax_moe_comm._sharding import vary_alike
 from jax_moe_comm._transports import slices_backend
 from jax_moe_comm._transports.slices import Slices
@@ -69,7 +71,8 @@ def _copy_transpose(cotangents: Values, *operands: Any, team: Team) -> Values:
         ct_x = _reduce_slices(team, slices, cotangent, x.aval.shape[0])
     if ad.is_undefined_primal(base) and cotangent.size:
         is_written = slices.arrival_of_row(len(cotangent)) >= 0
-        ct_base = jnp.where(is_written[:, None], jnp.zeros_like(cotangent), cotangent)
+        unwritten = jnp.where(is_written, -1, lax.iota(jnp.int32, len(cotangent)))
+        ct_base = pick(cotangent, unwritten, slices.is_sound)
     return [*[None] * len(tables), ct_x, ct_base]
 
 

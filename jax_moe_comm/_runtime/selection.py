@@ -129,7 +129,8 @@ def _connect(spec: GroupSpec) -> tuple[Team, Connection | None]:
                 library(spec.transport)
         connection, transports = None, topology.candidates(spec.transport)[:1]
         processes = [device.process_index for device in spec.devices]
-        shares = spec.size > 1 and len(set(processes)) < len(processes)
+        # A program for an abstract mesh may be exported, and then run by any processes.
+        shares = spec.size > 1 and (not processes or len(set(processes)) < len(processes))
     overlap_sms = spec.overlap * (spec.num_sms or 0)
     team = Team(spec.axes, spec.size, transports, spec.key, shares, overlap_sms, stride=spec.stride)
     return team, connection

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -26,20 +27,30 @@ def from_bits(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     return lax.collapse(lax.bitcast_convert_type(matrix, dtype), 1)
 
 
+def poison(dtype: DTypeLike) -> np.ndarray:
+    """What a failed call fills its rows with. It is what JAX reads past the end of an array."""
+    if dtype == jnp.bool_:
+        return np.array(True)
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.array(np.nan).astype(dtype)
+    limits = jnp.iinfo(dtype)
+    return np.array(limits.min or limits.max, dtype)
+
+
+def poison_bits(dtype: DTypeLike) -> np.ndarray:
+    """One element of `to_bits` of a poisoned matrix."""
+    value, bits = poison(dtype), jax.dtypes.itemsize_bits(dtype)
+    word = value.view(f"uint{8 * value.itemsize}")
+    if not is_packed(dtype):
+        return word
+    return np.uint8(sum((int(word) & (1 << bits) - 1) << shift for shift in range(0, 8, bits)))
+
+
 def poisoned_unless(is_sound: jax.Array, matrix: jax.Array) -> jax.Array:
-    """What a failed call returns: NaN floats, and zeros of everything else."""
+    """`is_sound` is a scalar, or broadcasts to the matrix.
+
+    It selects among bits, because CPUs widen narrow floats to select, which changes their NaNs.
+    """
     if not matrix.size:
         return matrix
-    if jnp.issubdtype(matrix.dtype, jnp.floating):
-        return _nan_unless(is_sound, matrix)
-    return jnp.where(is_sound, matrix, jnp.zeros_like(matrix))
-
-
-@jax.custom_jvp
-def _nan_unless(is_sound: jax.Array, matrix: jax.Array) -> jax.Array:
-    """Selects among bits, because CPUs widen narrow floats to select, which changes their NaNs."""
-    nans = jnp.full(matrix.shape, jnp.nan, matrix.dtype)
-    return from_bits(jnp.where(is_sound, to_bits(matrix), to_bits(nans)), matrix.dtype)
-
-
-_nan_unless.defjvps(None, lambda tangent, _, is_sound, matrix: jnp.where(is_sound, tangent, 0))
+    return from_bits(jnp.where(is_sound, to_bits(matrix), poison_bits(matrix.dtype)), matrix.dtype)

@@ -21,7 +21,7 @@ from jax_moe_comm._route import Route, route_shapes
 from jax_moe_comm._runtime.native import target_name
 from jax_moe_comm._sharding import vary
 from jax_moe_comm._transports import overlap
-from jax_moe_comm._transports.bits import from_bits, is_packed, to_bits
+from jax_moe_comm._transports.bits import from_bits, is_packed, poison_bits, to_bits
 from jax_moe_comm._wires import FP8_KEPT, arriving_shapes
 
 Array = jax.Array
@@ -73,14 +73,21 @@ class Rows:
         taken_as = jnp.dtype(jnp.float32) if self.is_words else dtype
         float_type = FLOAT_TYPES.index(taken_as) if taken_as in FLOAT_TYPES else 0
         wire = _constants.KEPT_FP8 if self.wire == FP8_KEPT else WIRES.index(self.wire)
-        return [self.row_bytes, _poison_byte(dtype), float_type, wire]
+        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
+            poison = np.array(-1, np.int64)  # It is a NaN as fp8 codes and as their scales too.
+        else:
+            poison = poison_bits(self.dtype if self._is_bits(self.data) else dtype)
+        eight_bytes = np.full(8 // poison.itemsize, poison).view(np.int64).item()
+        return [self.row_bytes, eight_bytes, float_type, wire]
 
     def result(self, rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, self.data.shape[1]), self.data.dtype)
 
     def restore(self, result: Array) -> Array:
-        is_bits = is_packed(self.dtype) and result.dtype == jnp.uint8
-        return from_bits(result, self.dtype) if is_bits else result.astype(self.dtype)
+        return from_bits(result, self.dtype) if self._is_bits(result) else result.astype(self.dtype)
+
+    def _is_bits(self, matrix: Array) -> bool:
+        return is_packed(self.dtype) and matrix.dtype == jnp.uint8
 
 
 def dispatch(
@@ -238,19 +245,17 @@ def exchange(
     }
     call: dict[str, Any] = {key: np.int64(value) for key, value in integers.items()}
     call |= {"pad_empty": layout.pad_empty, "zero_padding": layout.zero_padding}
+    call["must_fit"] = path.must_fit
     call["reported_as"] = path.collective or "a call"  # See ffi/runtime/error_message.h.
     # An attribute cannot be empty.
     formats = np.array([value for field in fields for value in field.format()] or [0], np.int64)
-    position = _position(path.team)
+    position = _position_p.bind()
     if overlaps := path.team.overlap_sms > 0:
         position = overlap.announce(path.team, position)
-    if path.may_refuse:
-        is_refused = Plan(*operands[:3]).filled[0] < 0
-        position = jnp.where(is_refused, np.uint32(_constants.BAD_ARGUMENTS), position)
     scratch = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
     arrays = [*operands, *([] if base is None else [base])]
     ffi_call = jax.ffi.ffi_call(
-        target_name(transport, name + "_async" * overlaps),
+        target_name(transport, name + _handler_variant(path.team)),
         [scratch, *shapes],
         has_side_effect=True,
         input_output_aliases={} if base is None else {len(arrays): 1},
@@ -271,17 +276,11 @@ def exchange(
     return vary(list(results), varying_axes(operands[0]))
 
 
-def _position(team: Team) -> Array:
-    position = _position_p.bind()
-    if not team.shares_a_process:
-        return position
-    # The ranks of a process wait for each other on the host before any kernel does. The call has no
-    # side effect, so that XLA keeps only one of them in a computation and the graphs stay whole.
-    return jax.ffi.ffi_call(
-        target_name("direct", "rendezvous"),
-        jax.ShapeDtypeStruct((), np.uint32),
-        input_output_aliases={0: 0},
-    )(position, group=np.int64(team.key))
+def _handler_variant(team: Team) -> str:
+    """XLA may record a call in a graph only if nothing is to happen on the host around it."""
+    if team.overlap_sms:
+        return "_async"
+    return "" if team.shares_a_process else "_capturable"
 
 
 def _narrow_format(dtype: DTypeLike) -> np.ndarray:
@@ -291,13 +290,6 @@ def _narrow_format(dtype: DTypeLike) -> np.ndarray:
     info = jnp.finfo(dtype)
     overflow = np.array(np.inf, np.float32).astype(dtype)
     return np.array([info.eps, info.smallest_normal, info.max, overflow], np.float32)
-
-
-def _poison_byte(dtype: np.dtype) -> int:
-    """The byte that makes NaNs of floats, and zeros of everything else."""
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return 0
-    return 0xFF if dtype.itemsize > 1 else np.array(np.nan, dtype).tobytes()[0]
 
 
 # The device's flat index in the running program's mesh. `lax.axis_index` would compute it from the

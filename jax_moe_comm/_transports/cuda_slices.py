@@ -56,7 +56,7 @@ class _Plans:
         # With one slice for each rank, no row goes to a rank twice.
         kind = Kind.PER_RANK if self._per_rank == 1 else Kind.RAGGED
         layout = RowLayout(kind, (output_rows,), 1, False)
-        self.path = Path(team, layout, "ragged_all_to_all", may_refuse=True)
+        self.path = Path(team, layout, "ragged_all_to_all")
 
     def run(
         self, once: Callable[[Plan, Array], Array], looped: Callable[[Array], Array], value: Array
@@ -74,7 +74,7 @@ class _Plans:
 
         if self._moves_nothing:
             return disjoint(value)
-        # After a failure the depth reads 0. A call must still run then, to poison the result.
+        # After a failure the depth is negative. A call must still run then, to poison the result.
         return lax.cond(slices.depth <= 1, disjoint, looped, value)
 
     def fold(self, step: Callable[[Plan, Array], Array], state: Array) -> Array:

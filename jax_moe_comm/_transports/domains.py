@@ -24,7 +24,7 @@ from jax_moe_comm._constants import MAX_FIELDS
 from jax_moe_comm._plan import Hops, Kind, Path, Plan, RowLayout, Team, Traffic, Wire, sum_dtype
 from jax_moe_comm._route import Route
 from jax_moe_comm._sharding import vary
-from jax_moe_comm._transports import cuda, xla
+from jax_moe_comm._transports import cuda, rounds, xla
 from jax_moe_comm._transports.bits import from_bits, poisoned_unless, to_bits
 from jax_moe_comm._transports.indexing import positions_in_buckets
 from jax_moe_comm._transports.xla_routing import leading_ranks
@@ -85,7 +85,7 @@ def scale(
         return turn.merge_rows(old[0], new[0]), jax.tree.map(jnp.add, old[1], new[1])
 
     rows, dots = _in_rounds(path, plan, run, merge)
-    return rows + dots
+    return rows + [xla.dots_unless_lost(plan, own) for own in dots]
 
 
 def combine(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) -> Array:
@@ -100,7 +100,7 @@ def combine(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire)
 
     # A round gives zeros for the tokens that are not in it.
     out = _in_rounds(path, plan, run, lambda _, old, new: old | new if is_bits else old + new)
-    return xla.unless_refused(
+    return xla.sums_unless_faulty(
         path, plan, from_bits(out, y.dtype) if is_bits else out.astype(y.dtype)
     )
 
@@ -116,9 +116,10 @@ def after_inner_barrier(team: Team, collective: str | None, value: Array) -> Arr
     empty = Path(_hops(team).inner, RowLayout(Kind.PER_RANK, (1,), 1, True), collective)
     # The plan moves nothing. It depends on `value`, which keeps the barrier beside its call.
     value, nowhere = lax.optimization_barrier((value, jnp.full_like(value, -1, jnp.int32, (1, 1))))
-    done = cuda.copy(empty, Plan(nowhere, nowhere, nowhere[0]), [nowhere], [None])[0]
+    done = cuda.copy(empty, Plan(nowhere, nowhere, nowhere[0] + 1), [nowhere], [None])[0]
     # XLA removes optimization barriers before it schedules, so this has to be a use of the result.
-    return jnp.where(done[0, 0] == 0, value, 0)
+    # That is zero, or after a failure negative.
+    return jnp.where(done[0, 0] <= 0, value, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,17 +168,18 @@ class _Round:
             ),
         )
         # A token's choices go along with it, shifted so that a row of zeros stands for no token.
-        # They travel as floats, which a failed call fills with ones in every bit.
-        choices = lax.bitcast_convert_type(jnp.hstack([plan.ranks + 1, plan.rows]), jnp.float32)
-        arrived = lax.bitcast_convert_type(self.outer.copy_onto_zeros(choices), jnp.int32)
+        # A failed call makes them negative.
+        arrived = self.outer.copy_onto_zeros(jnp.hstack([plan.ranks + 1, plan.rows]))
         shifted_ranks, rows = jnp.split(arrived, 2, axis=1)
         ranks = shifted_ranks - 1 - own_domain * inner.size
         is_here = (ranks >= 0) & (ranks < inner.size)
         may_fail = _backend(outer) is cuda
         traffic = Traffic(relay_rows.rows, plan.ranks.size / inner.size)
-        relayed = Plan(jnp.where(is_here, ranks, -1), jnp.where(is_here, rows, -1), plan.filled)
+        # Only the whole call answers for a refused plan, so that the error is not put on a hop.
+        filled = jnp.maximum(plan.filled, 0)
+        relayed = Plan(jnp.where(is_here, ranks, -1), jnp.where(is_here, rows, -1), filled)
         self.inner = _Hop(
-            Path(inner, path.layout, path.collective, may_fail, traffic),
+            Path(inner, path.layout, path.collective, may_fail, traffic=traffic),
             relayed.refused_unless(arrived[0, 0] >= 0) if may_fail else relayed,
         )
 
@@ -217,8 +219,9 @@ def _in_rounds(
         return merge(turn, result, run(turn))
 
     needed = jnp.where(domains >= 0, places, 0).max() // room + 1
-    rounds = lax.pmax(after_inner_barrier(path.team, path.collective, needed), path.team.axes)
-    return lax.fori_loop(jnp.int32(1), rounds, run_further, vary(first, varying_axes(plan.ranks)))
+    needed = lax.pmax(after_inner_barrier(path.team, path.collective, needed), path.team.axes)
+    first = vary(first, varying_axes(plan.ranks))
+    return rounds.repeat(run_further, first, range(1, -(-tokens // room)), needed)
 
 
 def room_per_domain(tokens: int, top_k: int, domains: int) -> int:

@@ -21,7 +21,7 @@ class Slices(NamedTuple):
     arriving_sizes: Array
     arriving_targets: Array  # Where it starts in this rank's output.
     depth: Array  # An upper bound, the same on all ranks, on the `Layers` of those that leave.
-    is_sound: Array  # Whether this rank found nothing wrong with its tables.
+    is_sound: Array  # Whether the tables are free of faults, as far as `agree` has found out.
 
     def with_rows_cut_into(self, parts: int) -> "Slices":
         tables = {name: getattr(self, name) * parts for name in self._fields[:-2]}

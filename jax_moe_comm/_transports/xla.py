@@ -16,10 +16,11 @@ import numpy as np
 from jax import lax
 
 from jax_moe_comm._compat import varying_axes
+from jax_moe_comm._constants import FAULTY
 from jax_moe_comm._plan import Kind, Path, Plan, Team, Traffic, Wire, local_experts, sum_dtype
 from jax_moe_comm._route import Route
 from jax_moe_comm._sharding import vary
-from jax_moe_comm._transports import xla_routing
+from jax_moe_comm._transports import rounds, xla_routing
 from jax_moe_comm._transports.bits import from_bits, poisoned_unless, to_bits
 from jax_moe_comm._transports.indexing import (
     are_runs_within,
@@ -74,8 +75,8 @@ def dispatch_splits(
     ids = bucket_of(lax.cumsum(splits.ravel()), tokens)
     plan = xla_routing.route(path, splits.size, ids[:, None])._plan()
     arrived = lax.all_to_all(splits, path.team.axes, 0, 0, tiled=True).T
-    sent = (send or copy)(path, plan, xs, wires)
-    return plan, arrived, [poisoned_unless(is_sound, rows) for rows in sent]
+    plan = plan.refused_unless(is_sound)
+    return plan, arrived, (send or copy)(path, plan, xs, wires)
 
 
 def copy(path: Path, plan: Plan, xs: Sequence[Array], wires: Sequence[Wire]) -> list[Array]:
@@ -116,12 +117,12 @@ def scale(
 
     zeros = jnp.zeros((path.layout.rows, x.shape[1]), x.dtype), jnp.zeros(plan.ranks.shape, wide)
     scaled, dots = _in_rounds(path, plan, step, zeros)
-    return [scaled] * (weights is not None) + [dots] * (y is not None)
+    return [scaled] * (weights is not None) + [dots_unless_lost(plan, dots)] * (y is not None)
 
 
 def combine(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) -> Array:
     if not path.combines_bits(plan):
-        return unless_refused(path, plan, _add_up(path, plan, y, weights, wire))
+        return sums_unless_faulty(path, plan, _add_up(path, plan, y, weights, wire))
     bits = to_bits(y)
 
     def step(turn: _Round, out: Array) -> Array:
@@ -155,9 +156,21 @@ def _subgroups(team: Team) -> list[list[int]] | None:
 
 
 def unless_refused(path: Path, plan: Plan, result: Array) -> Array:
-    if not path.may_refuse:
-        return result
-    return poisoned_unless(on_all_ranks(path.team, plan.filled[0] >= 0), result)
+    """Only row collectives refuse their plans, and they do so on all ranks."""
+    if path.follows_kernels:
+        return poisoned_unless(on_all_ranks(path.team, plan.is_sound), result)
+    return poisoned_unless(plan.is_sound, result) if path.collective else result
+
+
+def sums_unless_faulty(path: Path, plan: Plan, sums: Array) -> Array:
+    """A token that has lost a choice gets NaN, and not the sum of its other choices."""
+    if path.collective is None:
+        sums = poisoned_unless((plan.rows != FAULTY).all(1, keepdims=True), sums)
+    return unless_refused(path, plan, sums)
+
+
+def dots_unless_lost(plan: Plan, dots: Array) -> Array:
+    return poisoned_unless(plan.rows != FAULTY, dots)
 
 
 def _add_up(path: Path, plan: Plan, y: Array, weights: Array | None, wire: Wire) -> Array:
@@ -257,5 +270,6 @@ def _in_rounds(
 
     if room == traffic.most:
         return run_round(0, state)
-    rounds = lax.pmax(jnp.where(moves, positions, 0).max() // room + 1, team.axes)
-    return lax.fori_loop(jnp.int32(0), rounds, run_round, vary(state, varying_axes(plan.ranks)))
+    needed = lax.pmax(jnp.where(moves, positions, 0).max() // room + 1, team.axes)
+    state = vary(state, varying_axes(plan.ranks))
+    return rounds.repeat(run_round, state, range(-(-traffic.most // room)), needed)

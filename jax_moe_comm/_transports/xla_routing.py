@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_moe_comm._constants import FAULTY
 from jax_moe_comm._plan import Kind, Path, RowLayout, local_experts
 from jax_moe_comm._route import Route
 from jax_moe_comm._transports.indexing import count, exclusive_sum, positions_in_buckets
@@ -51,7 +52,7 @@ def route(path: Path, experts: int, ids: Array) -> Route:
     send_counts = count(leading_ranks(ranks), team.size)
     return Route(
         _ranks=ranks,
-        _rows=jnp.where(ranks >= 0, rows, -1),
+        _rows=jnp.where(valid & ~kept & path.must_fit, FAULTY, jnp.where(ranks >= 0, rows, -1)),
         group_sizes=group_sizes,
         expert_counts=expert_counts,
         expert_load=load.ravel()[:experts],

@@ -13,10 +13,11 @@ from jax import lax
 from jax_moe_comm._compat import varying_axes
 from jax_moe_comm._plan import Team, sum_dtype
 from jax_moe_comm._sharding import vary
+from jax_moe_comm._transports import rounds
 from jax_moe_comm._transports.bits import from_bits, poisoned_unless, to_bits
 from jax_moe_comm._transports.indexing import add_rows, count, exclusive_sum, pick_rows, put
 from jax_moe_comm._transports.slices import Slices
-from jax_moe_comm._transports.xla import on_all_ranks, room_per_rank, swap
+from jax_moe_comm._transports.xla import room_per_rank, swap
 
 Array = jax.Array
 
@@ -28,21 +29,22 @@ def copy_slices(team: Team, slices: Slices, x: Array, base: Array) -> Array:
     if x.size and base.size:
         bits = _in_rounds(team, slices, len(x), len(base), step, to_bits(base))
         base = from_bits(bits, base.dtype)
-    return poisoned_unless(on_all_ranks(team, slices.is_sound), base)
+    return poisoned_unless(slices.is_sound, base)
 
 
 def reduce_slices(team: Team, slices: Slices, y: Array, rows: int) -> Array:
-    def zeros(height: int) -> Array:
-        return vary(jnp.zeros((height, y.shape[1]), sum_dtype(y.dtype)), varying_axes(y))
+    wide = sum_dtype(y.dtype)
 
     def step(slots: Array, requests: Array, sums: Array) -> Array:
-        own_sums = add_rows(zeros(len(requests)), slots, y).astype(y.dtype)
+        # No request is below -1. Constant zeros would be written early, for all rounds at once.
+        zeros = jnp.broadcast_to((requests < -1)[:, None], (len(requests), y.shape[1]))
+        own_sums = add_rows(zeros.astype(wide), slots, y).astype(y.dtype)
         return add_rows(sums, requests, from_bits(swap(team, to_bits(own_sums)), y.dtype))
 
-    sums = zeros(rows)
+    sums = vary(jnp.zeros((rows, y.shape[1]), wide), varying_axes(y))
     if sums.size and y.size:
         sums = _in_rounds(team, slices, rows, len(y), step, sums)
-    return poisoned_unless(on_all_ranks(team, slices.is_sound), sums.astype(y.dtype))
+    return poisoned_unless(slices.is_sound, sums.astype(y.dtype))
 
 
 def _in_rounds(
@@ -73,8 +75,8 @@ def _in_rounds(
 
     if room == most:
         return run_round(0, state)
-    rounds = lax.pmax(positions.max() // room + 1, team.axes)
-    return lax.fori_loop(jnp.int32(0), rounds, run_round, state)
+    needed = lax.pmax(positions.max() // room + 1, team.axes)
+    return rounds.repeat(run_round, state, range(-(-most // room)), needed)
 
 
 def _positions_of_distinct(buckets: Array, values: Array, size: int) -> Array:

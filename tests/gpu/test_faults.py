@@ -51,7 +51,7 @@ def test_ranks_that_disagree(rig, name):
 
     for rank, ((rows, x), message) in enumerate(rig.run_each(job, RANKS)):
         assert "disagree on the call, its shapes, its dtypes or its layout" in message
-        assert np.isnan(rows).all() if rows.dtype.kind == "f" else not rows.any()
+        assert np.isnan(rows).all() if rows.dtype.kind == "f" else (rows == -(2**31)).all()
         assert_same(x, X[rank])
 
 

@@ -148,8 +148,9 @@ def test_no_kernels_run_beside_the_calls(rig):
 
     for text in rig.run_each(job, 2):
         calls = re.findall(r'custom_call_target="jax_moe_comm_(?:nvshmem_)?(\w+)', text)
-        # Ranks that share a process wait for each other on the host, once for both calls.
-        assert calls == ["rendezvous"] * (rig.kind == "threads") + ["dispatch", "combine"]
+        # Ranks that share a process wait for each other on the host, which no graph can do.
+        variant = "" if rig.kind == "threads" else "_capturable"
+        assert calls == [f"dispatch{variant}", f"combine{variant}"]
         assert not re.search(r" (fusion|copy)\(", text), text
 
 

@@ -56,6 +56,6 @@ def refusal(program, *arguments):
 def assert_poisoned(rows, out, integers, route):
     assert np.isnan(rows).all()
     assert np.isnan(out).all()
-    assert not integers.any()
+    assert (integers == np.iinfo(integers.dtype).min).all()
     for name in ROUTING.route():
         assert not getattr(route, name).any(), name

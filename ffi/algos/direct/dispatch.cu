@@ -47,8 +47,9 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     if (warp_id() == kControlWarp) scheduler.handshake.declare_writes_once();
     router.count_and_send();
     if (!scheduler.handshake.wait(router.wait_for_group_counts())) return;
-    router.find_first_rows();  // All ranks now agree on where each expert's rows start.
-    router.place();            // Writes the plan for this item's tokens.
+    // After this, all ranks agree on where each expert's rows start.
+    if (!comm.sync_ok(router.find_first_rows())) return;
+    router.place();  // Writes the plan for this item's tokens.
     router.send_token_counts();
     bool ok = true;
     if (pipeline.spans != 0) {

@@ -84,9 +84,8 @@ MOE_KERNEL lend_weights(MOE_PARAM Call call, MOE_PARAM Lending lending) {
       });
     });
   };
-  scheduler.run(work, [&] {
-    fill_bytes(lending.spare, lending.spare_slots * lending.expert_bytes, kNanByte);
-  });
+  scheduler.run(
+      work, [&] { fill_bytes(lending.spare, lending.spare_slots * lending.expert_bytes, kNans); });
 }
 
 template <class F>
@@ -111,9 +110,8 @@ MOE_KERNEL add_gradients(MOE_PARAM Call call, MOE_PARAM Lending lending) {
       total.rounded({}).store(own, bytes_left);
     });
   };
-  scheduler.run(work, [&] {
-    fill_bytes(lending.own, lending.local_experts * lending.expert_bytes, kNanByte);
-  });
+  scheduler.run(
+      work, [&] { fill_bytes(lending.own, lending.local_experts * lending.expert_bytes, kNans); });
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ MOE_KERNEL dispatch_by_expert(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     auto use_counts = [&] {
       if (!scheduler.handshake.wait()) return false;
       router.sum_group_counts();
-      router.find_first_rows();
+      if (!comm.sync_ok(router.find_first_rows())) return false;
       router.find_arrival_rows();
       router.write_expert_statistics();
       zero_padding(plan.layout, dispatch.payload, item,
