@@ -20,13 +20,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._grouped_matmul import (
-    chunk_projections,
-    describe,
-    grouped_projections,
-    primitive,
-    selection,
-)
+from jax_moe_comm._grouped_matmul import describe, primitive, projections, selection
 from jax_moe_comm._grouped_matmul.groups import group_bounds
 from jax_moe_comm._grouped_matmul.tile_loop import TileLoop
 
@@ -87,7 +81,7 @@ def check(case):
             if case.projections == 1 and case.zeroes:
                 return moe.grouped_matmul(rows, members[0], sizes)[None]
             options = {"zero_unused_rows": case.zeroes, "zero_empty_spares": case.zeroes}
-            return jnp.stack(grouped_projections(rows, members, sizes, **options))
+            return jnp.stack(projections(rows, members, sizes, **options))
 
         results, pull_back = jax.vjp(project, rows, list(weights))
         d_rows, d_weights = pull_back(cotangents)
@@ -116,42 +110,6 @@ def check(case):
         for name, a, b in zip(("results", "d_rows", "d_weights"), got, expected, strict=True):
             rounded = b.astype(case.dtype).astype(np.float32)
             np.testing.assert_array_equal(a, rounded, f"{name} of {case} with sizes {sizes}")
-
-
-def check_chunks(case, chunks=3):
-    """Each chunk has rows and sizes of its own, and the weights' gradient is that of them all."""
-    rng, groups = np.random.default_rng(1), sum(case.members)
-
-    @jax.jit
-    def run(rows, weights, cotangents, sizes):
-        def project(rows, weights):
-            members = [tuple(jnp.split(w, np.cumsum(case.members)[:-1])) for w in weights]
-            options = {"zero_unused_rows": True, "zero_empty_spares": True}
-            return jnp.array(chunk_projections(list(rows), members, list(sizes), **options))
-
-        results, pull_back = jax.vjp(project, rows, weights)
-        return results, *pull_back(cotangents)
-
-    drawn = np.int32(list(case.draw_sizes(rng)))
-    for first in range(0, len(drawn), 2):
-        sizes = np.roll(drawn, -first, 0)[:chunks]
-        rows, weights, cotangents = operands = [
-            rng.integers(-3, 5, shape).astype(np.float32)
-            for shape in (
-                (chunks, case.rows, case.depth),
-                (case.projections, groups, case.depth, case.columns),
-                (chunks, case.projections, case.rows, case.columns),
-            )
-        ]
-        for chunk, own_sizes in enumerate(sizes):
-            *_, last = spans(own_sizes, case.rows)
-            rows[chunk, last.stop :] = cotangents[chunk, :, last.stop :] = np.nan
-        got = run(*(x.astype(case.dtype) for x in operands), sizes)
-        by_chunk = map(oracle, rows, [weights] * chunks, cotangents, sizes)
-        results, d_rows, d_weights = map(np.stack, zip(*by_chunk, strict=True))
-        for a, b in zip(got, (results, d_rows, d_weights.sum(0)), strict=True):
-            rounded = b.astype(case.dtype).astype(np.float32)
-            np.testing.assert_array_equal(np.float32(a), rounded, f"{case} with sizes {sizes}")
 
 
 @contextlib.contextmanager
@@ -193,10 +151,6 @@ def test_results_and_gradients_match_numpy(implementation, case):
 
 def test_groups_of_many_tiles_match_numpy(implementation):
     check(Case(1100, 70, 3, (1, 0, 2), projections=2))
-
-
-def test_chunks_share_the_weights_gradient(implementation):
-    check_chunks(Case(150, 5, 3, (2, 1), "float32", projections=2))
 
 
 @pytest.mark.parametrize(
@@ -428,11 +382,6 @@ GPU_CASES = [
 @pytest.mark.parametrize("case", GPU_CASES, ids=repr)
 def test_gpu_matches_numpy(gpu, gpu_process, case):
     gpu_process(check, case)
-
-
-@pytest.mark.parametrize("case", [Case(1500, 256, 512, (3, 2)), GPU_CASES[2]], ids=repr)
-def test_gpu_adds_up_the_chunks_in_float32(gpu, gpu_process, case):
-    gpu_process(check_chunks, case)
 
 
 @pytest.mark.parametrize(

@@ -36,61 +36,46 @@ def grouped_matmul(rows: Array, weights: Weights, group_sizes: Array) -> Array:
     Returns:
       `[M, N]`, with zeros past the last group, in the common dtype of `rows` and `weights`.
     """
-    return grouped_projections(rows, [weights], group_sizes)[0]
+    options = {"zero_unused_rows": True, "zero_empty_spares": True}
+    return projections(rows, [weights], group_sizes, **options)[0]
 
 
-def grouped_projections(
+def projections(
     rows: Array,
-    projections: Sequence[Weights],
+    members: Sequence[Weights],
     group_sizes: Array,
     *,
-    zero_unused_rows: bool = True,
-    zero_empty_spares: bool = True,
+    zero_unused_rows: bool,
+    zero_empty_spares: bool,
 ) -> list[Array]:
     """`grouped_matmul` of the same rows by several weights, whose shapes must agree.
 
     The gradient of `rows` is summed over the projections inside one kernel.
 
     Args:
+      members: for each projection, the array or arrays of its weights.
       zero_unused_rows: if False, the rows past the last group may hold anything, in the results
         and in the gradient of `rows`.
       zero_empty_spares: if False, the gradient of each projection's last member may hold anything
         in its empty groups.
     """
-    options = {"zero_unused_rows": zero_unused_rows, "zero_empty_spares": zero_empty_spares}
-    return chunk_projections([rows], projections, [group_sizes], **options)[0]
-
-
-def chunk_projections(
-    chunks: Sequence[Array],
-    projections: Sequence[Weights],
-    group_sizes: Sequence[Array],
-    *,
-    zero_unused_rows: bool,
-    zero_empty_spares: bool,
-) -> list[list[Array]]:
-    """`grouped_projections` of each chunk of rows, all of one shape, with its own group sizes.
-
-    The gradient of the weights is summed over the chunks inside one kernel.
-    """
-    chunks = [_checks.array("rows", rows) for rows in chunks]
-    rows = chunks[0]
+    rows = _checks.array("rows", rows)
     _checks.floating("rows", rows)
     if rows.ndim != 2 or len(rows) > _checks.MAX_ROWS:
         raise ValueError(
             f"rows must have shape [M, K] with M at most {_checks.MAX_ROWS}, but has shape "
             f"{rows.shape}"
         )
-    weights = [_checked_members(members, rows.shape[1]) for members in projections]
-    shapes = [[member.shape for member in members] for members in weights]
+    weights = [_checked_members(each, rows.shape[1]) for each in members]
+    shapes = [[member.shape for member in each] for each in weights]
     if not shapes or any(other != shapes[0] for other in shapes):
         raise ValueError(f"projections must be weights of the same shapes, but have {shapes}")
     counts = [len(member) for member in weights[0]]
-    sizes = [_checks.int32_array("group_sizes", each) for each in group_sizes]
-    if sizes[0].shape != (sum(counts),):
+    sizes = _checks.int32_array("group_sizes", group_sizes)
+    if sizes.shape != (sum(counts),):
         raise ValueError(
             f"group_sizes must have shape ({sum(counts)},), a size for each matrix of weights, "
-            f"but has shape {sizes[0].shape}"
+            f"but has shape {sizes.shape}"
         )
 
     # Kernels cannot take an array of no groups.
@@ -105,18 +90,17 @@ def chunk_projections(
         zero_unused_rows=zero_unused_rows,
         zero_empty_spares=zero_empty_spares or not counts[-1],
         precision=default_matmul_precision(),
-        chunks=len(chunks),
     )
     dtype = _common_dtype(rows, jax.tree.leaves(weights))
-    operands = [*chunks, *(members[member] for members in weights for member in kept)]
-    return product.by_chunk(_project(product, dtype, sizes, *operands))
+    operands = [rows, *(each[member] for each in weights for member in kept)]
+    return _project(product, dtype, sizes, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _project(product: Product, dtype: Any, sizes: list[Array], *operands: Array) -> list[Array]:
-    arrays = [*sizes, *(detach_if_empty(operand).astype(dtype) for operand in operands)]
-    arrays = vary_alike([with_explicit_spec(array) for array in arrays], ())
-    return compute(product, arrays[: product.chunks], product.split(arrays[product.chunks :]))
+def _project(product: Product, dtype: Any, sizes: Array, *operands: Array) -> list[Array]:
+    arrays = [sizes, *(detach_if_empty(operand).astype(dtype) for operand in operands)]
+    sizes, *arrays = vary_alike([with_explicit_spec(array) for array in arrays], ())
+    return compute(product, sizes, product.split(arrays))
 
 
 def _checked_members(weights: Any, width: int) -> list[Array]:

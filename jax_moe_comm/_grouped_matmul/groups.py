@@ -1,7 +1,5 @@
 """What the implementations share: which rows belong to which group, and how sums are made."""
 
-import functools
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -29,17 +27,6 @@ def keep_rows(values: Array, start: Array | int, end: Array, others: Array | Non
     row = lax.broadcasted_iota(jnp.int32, values.shape, 0)
     others = jnp.zeros_like(values) if others is None else others
     return lax.select((start <= row) & (row < end), values, others)
-
-
-def sum_of_chunks(gradients: Iterable[list[Array]]) -> list[Array]:
-    """Adds up the chunks' gradients of each member."""
-
-    def add(*terms: Array) -> Array:
-        dtype = terms[0].dtype
-        return functools.reduce(lax.add, (x.astype(sum_dtype(dtype)) for x in terms)).astype(dtype)
-
-    first, *others = gradients
-    return list(map(add, first, *others)) if others else first
 
 
 def dot_options(product: Product, dtype: Any) -> dict[str, Any]:

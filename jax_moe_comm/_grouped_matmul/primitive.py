@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from jax_moe_comm._compat import lowering_device, without_varying
 from jax_moe_comm._grouped_matmul import selection
-from jax_moe_comm._grouped_matmul.product import KINDS, Chunk, Implementation, Kind, Product
+from jax_moe_comm._grouped_matmul.product import KINDS, Implementation, Kind, Product
 from jax_moe_comm._sharding import fully_manual
 from jax_moe_comm._transports import overlap
 
@@ -25,40 +25,37 @@ grouped_matmul_p = Primitive("moe_grouped_matmul")
 grouped_matmul_p.multiple_results = True
 
 
-def compute(
-    product: Product, sizes: Sequence[Array], arrays: dict[Kind, list[Array]]
-) -> list[Array]:
-    """The operands must have one dtype, and vary over the same axes as each chunk's `sizes`."""
+def compute(product: Product, sizes: Array, arrays: dict[Kind, list[Array]]) -> list[Array]:
+    """The operands must have one dtype, and vary over the same axes as `sizes`."""
     operands = [array for kind in KINDS if kind != product.result for array in arrays[kind]]
-    return grouped_matmul_p.bind(*sizes, *operands, product=product)
+    return grouped_matmul_p.bind(sizes, *operands, product=product)
 
 
-def _abstract_eval(*operands: Any, product: Product) -> list[Any]:
-    first = operands[product.chunks]
+def _abstract_eval(sizes: Any, first: Any, *others: Any, product: Product) -> list[Any]:
     whole = first.sharding.update(spec=PartitionSpec())
     shapes = product.shapes(product.result)
     return [first.update(shape=shape, weak_type=False, sharding=whole) for shape in shapes]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, product: Product) -> Any:
-    sizes, arrays = primals[: product.chunks], product.split(primals[product.chunks :])
+    sizes, arrays = primals[0], product.split(primals[1:])
     terms = [
         compute(product, sizes, arrays | {kind: list(map(ad.instantiate_zeros, changes))})
-        for kind, changes in product.split(tangents[product.chunks :]).items()
+        for kind, changes in product.split(tangents[1:]).items()
         if not all(isinstance(change, ad.Zero) for change in changes)
     ]
     sums = [functools.reduce(lax.add, addends) for addends in zip(*terms, strict=True)]
     return compute(product, sizes, arrays), sums
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, product: Product) -> Any:
-    sizes, arrays = operands[: product.chunks], product.split(operands[product.chunks :])
+def _transpose(cotangents: Sequence[Any], sizes: Array, *operands: Any, product: Product) -> Any:
+    arrays = product.split(operands)
     (linear,) = (kind for kind in arrays if any(map(ad.is_undefined_primal, arrays[kind])))
     known = arrays | {product.result: list(map(ad.instantiate_zeros, cotangents))}
     gradients = iter(compute(dataclasses.replace(product, result=linear), sizes, known))
     results = [next(gradients) if kind == linear else None for kind in arrays for _ in arrays[kind]]
-    pairs = zip(operands, [None] * product.chunks + results, strict=True)
-    return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
+    pairs = zip(operands, results, strict=True)
+    return [None, *(result if ad.is_undefined_primal(x) else None for x, result in pairs)]
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, product: Product) -> Any:
@@ -74,36 +71,27 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, product
     return results, [0] * len(results)
 
 
-def _run(chosen: Implementation, product: Product, overlaps: bool, *operands: Array) -> list[Array]:
+def _run(chosen: Implementation, product: Product, sizes: Array, *operands: Array) -> list[Array]:
     if not math.prod((product.rows, product.input_width, product.output_width, product.groups)):
         return [jnp.zeros(shape, operands[-1].dtype) for shape in product.shapes(product.result)]
-    all_sizes, arrays = operands[: product.chunks], product.split(operands[product.chunks :])
-    # With jit, a kernel is traced and lowered once for all projections and chunks.
+    arrays = product.split(operands)
+    # With jit, a kernel is traced and lowered once for all projections.
     multiply = jax.jit(functools.partial(chosen.multiply, product))
     gradient = jax.jit(functools.partial(chosen.weights_gradient, product))
     if product.result == "weights":
-        by_projection = zip(*product.by_chunk(arrays["outputs"]), strict=True)
-        chunks = (list(map(Chunk, all_sizes, arrays["inputs"], each)) for each in by_projection)
-        return [member for each in chunks for member in gradient(each)]
+        (inputs,) = arrays["inputs"]
+        return [member for each in arrays["outputs"] for member in gradient(sizes, inputs, each)]
     weights = product.by_projection(arrays["weights"])
-    is_summed = product.result == "inputs"
-    rows = product.by_chunk(arrays["outputs"]) if is_summed else [[x] for x in arrays["inputs"]]
-    terms = [weights] if is_summed else [[members] for members in weights]
-    # Left to itself XLA mixes the chunks, and then needs all their rows before it starts on any.
-    # A backward pass gets them last to first.
-    order = slice(None, None, -1 if is_summed else 1)
-    results: list[list[Array]] = []
-    for sizes, own_rows in zip(all_sizes[order], rows[order], strict=True):
-        sizes = overlap.after(results[-1], sizes) if overlaps and results else sizes
-        results.append([multiply(sizes, own_rows, each) for each in terms])
-    return [result for chunk in results[order] for result in chunk]
+    if product.result == "inputs":
+        return [multiply(sizes, arrays["outputs"], weights)]
+    return [multiply(sizes, arrays["inputs"], [members]) for members in weights]
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, product: Product) -> Any:
     device, dtype = lowering_device(context), context.avals_in[-1].dtype
     reserved = overlap.reserved_sms(context)
     chosen = selection.choose(platform, device, product, dtype, reserved)
-    run = fully_manual(functools.partial(_run, chosen, product, reserved > 0))
+    run = fully_manual(functools.partial(_run, chosen, product))
 
     # All operands vary alike, so kernels and loops need not say how their values vary.
     def invariant(avals: Sequence[Any]) -> list[Any]:

@@ -9,15 +9,12 @@ can be computed from the other two, and is linear in both:
 
 `i` counts projections of the same inputs, such as a SwiGLU's gate and up. The weights of each are
 stored in one or more members, which are read as if concatenated along G.
-
-A batch may come in chunks, each with its own inputs, outputs and group sizes. Their weights'
-gradient is one sum, and their other products are independent, so XLA may run them at any time.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 
@@ -36,7 +33,6 @@ class Product:
       zero_unused_rows: if False, a result's rows past the last group may hold anything.
       zero_empty_spares: if False, so may a result's empty groups in the last member.
       precision: JAX's default matmul precision where the call was traced.
-      chunks: how many there are. Each has `rows` rows.
     """
 
     result: Kind
@@ -48,7 +44,6 @@ class Product:
     zero_unused_rows: bool
     zero_empty_spares: bool
     precision: str | None
-    chunks: int = 1
 
     @property
     def groups(self) -> int:
@@ -56,9 +51,9 @@ class Product:
 
     def shapes(self, kind: Kind) -> list[tuple[int, ...]]:
         if kind == "inputs":
-            return [(self.rows, self.input_width) for _ in range(self.chunks)]
+            return [(self.rows, self.input_width)]
         if kind == "outputs":
-            return [(self.rows, self.output_width) for _ in range(self.projections * self.chunks)]
+            return [(self.rows, self.output_width) for _ in range(self.projections)]
         matrix: tuple[int, ...] = self.input_width, self.output_width
         return [(groups, *matrix) for groups in self.members] * self.projections
 
@@ -72,19 +67,9 @@ class Product:
         count = len(self.members)
         return [list(weights[first : first + count]) for first in range(0, len(weights), count)]
 
-    def by_chunk(self, outputs: Sequence[Array]) -> list[list[Array]]:
-        count = self.projections
-        return [list(outputs[first : first + count]) for first in range(0, len(outputs), count)]
-
     def member_ranges(self) -> Iterator[tuple[int, int]]:
         """Each member's first group, and the one after its last."""
         return itertools.pairwise(itertools.accumulate(self.members, initial=0))
-
-
-class Chunk(NamedTuple):
-    sizes: Array
-    inputs: Array
-    outputs: Array
 
 
 class Implementation(Protocol):
@@ -95,5 +80,7 @@ class Implementation(Protocol):
     ) -> Array:
         """The sum of `rows[i] @ weights[i]`, with the weights transposed if it gives inputs."""
 
-    def weights_gradient(self, product: Product, chunks: list[Chunk]) -> list[Array]:
-        """Each group's `inputs.T @ outputs` summed over chunks, with an array for each member."""
+    def weights_gradient(
+        self, product: Product, sizes: Array, inputs: Array, outputs: Array
+    ) -> list[Array]:
+        """Each group's `inputs.T @ outputs`, with an array for each member."""

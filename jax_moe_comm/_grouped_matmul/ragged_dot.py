@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_moe_comm._grouped_matmul.groups import dot_options, group_bounds, keep_rows, sum_of_chunks
-from jax_moe_comm._grouped_matmul.product import Chunk, Product
+from jax_moe_comm._grouped_matmul.groups import dot_options, group_bounds, keep_rows
+from jax_moe_comm._grouped_matmul.product import Product
 
 Array = jax.Array
 
@@ -30,10 +30,7 @@ class RaggedDot:
 
         return multiply_by_member(ragged_dot, product, sizes, rows, weights)
 
-    def weights_gradient(self, product: Product, chunks: list[Chunk]) -> list[Array]:
-        return sum_of_chunks(self._gradient_of_one(product, *chunk) for chunk in chunks)
-
-    def _gradient_of_one(
+    def weights_gradient(
         self, product: Product, sizes: Array, inputs: Array, outputs: Array
     ) -> list[Array]:
         def gradient(start: Array | None, own_sizes: Array) -> Array:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_moe_comm._grouped_matmul.groups import dot_options, group_bounds, keep_rows, sum_of_chunks
-from jax_moe_comm._grouped_matmul.product import Chunk, Product
+from jax_moe_comm._grouped_matmul.groups import dot_options, group_bounds, keep_rows
+from jax_moe_comm._grouped_matmul.product import Product
 
 Array = jax.Array
 
@@ -52,10 +52,7 @@ class TileLoop:
 
         return lax.scan(step, jnp.zeros(product.shapes(product.result)[0], dtype), tiles)[0]
 
-    def weights_gradient(self, product: Product, chunks: list[Chunk]) -> list[Array]:
-        return sum_of_chunks(self._gradient_of_one(product, *chunk) for chunk in chunks)
-
-    def _gradient_of_one(
+    def weights_gradient(
         self, product: Product, sizes: Array, inputs: Array, outputs: Array
     ) -> list[Array]:
         height, tiles = _tiles(product, sizes)

@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_moe_comm import _balance, _checks
 from jax_moe_comm._group import Group
-from jax_moe_comm._grouped_matmul import chunk_projections
+from jax_moe_comm._grouped_matmul import projections
 from jax_moe_comm._grouped_matmul.groups import keep_rows
 from jax_moe_comm._route import Route
 from jax_moe_comm.nnx import _experts
@@ -85,7 +85,8 @@ class BuiltInExperts:
         parts = [self.weights, self.borrowed] if self.borrowed else [self.weights]
         members = [[part[name] for part in parts] for name in names]
         options = {"zero_unused_rows": False, "zero_empty_spares": not self.borrowed}
-        return chunk_projections(chunks, members, [r.group_sizes for r in routes], **options)
+        pairs = zip(chunks, routes, strict=True)
+        return [projections(rows, members, route.group_sizes, **options) for rows, route in pairs]
 
     def _row_biases(self, biases: Array, route: Route) -> Array:
         if not self.takes_ragged_rows:

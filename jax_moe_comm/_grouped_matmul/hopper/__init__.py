@@ -8,7 +8,7 @@ from jax.experimental.pallas import cdiv
 from jax_moe_comm._grouped_matmul.hopper import rows as rows_kernel
 from jax_moe_comm._grouped_matmul.hopper import weights as weights_kernel
 from jax_moe_comm._grouped_matmul.hopper.pipeline import Grid, Tiling
-from jax_moe_comm._grouped_matmul.product import Chunk, Product
+from jax_moe_comm._grouped_matmul.product import Product
 
 Array = jax.Array
 
@@ -41,14 +41,18 @@ class Hopper:
             grid=self._grid(product, len(rows)),
         )
 
-    def weights_gradient(self, product: Product, chunks: list[Chunk]) -> list[Array]:
+    def weights_gradient(
+        self, product: Product, sizes: Array, inputs: Array, outputs: Array
+    ) -> list[Array]:
         spares = 0 if product.zero_empty_spares else product.members[-1]
         return weights_kernel.multiply(
-            chunks,
+            inputs,
+            outputs,
+            sizes,
             members=product.members,
             zeroed_groups=product.groups - spares,
             tiling=_WEIGHTS if _suits_wide_tiles(product.output_width) else _NARROW,
-            grid=self._grid(product, len(chunks)),
+            grid=self._grid(product, terms=1),
         )
 
     def _grid(self, product: Product, terms: int) -> Grid:

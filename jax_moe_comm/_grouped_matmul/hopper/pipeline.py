@@ -84,7 +84,6 @@ class Group(NamedTuple):
     number: Array
     start: Array
     size: Array
-    others: tuple["Group", ...] = ()  # Its rows in later chunks of the batch.
 
 
 class Tile(NamedTuple):

@@ -1,7 +1,6 @@
 """The Hopper kernel for the weights' gradient: each group's transposed rows times other rows."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +20,14 @@ from jax_moe_comm._grouped_matmul.hopper.pipeline import (
     Tile,
     Tiling,
 )
-from jax_moe_comm._grouped_matmul.product import Chunk
 
 Array = jax.Array
 
 
 def multiply(
-    chunks: Sequence[Chunk],
+    lhs: Array,
+    rhs: Array,
+    sizes: Array,
     *,
     members: Sequence[int],
     zeroed_groups: int,
@@ -35,30 +35,24 @@ def multiply(
     grid: Grid,
 ) -> list[Array]:
     """Returns an array for each member. Empty groups from `zeroed_groups` on are not written."""
-    bounds = [group_bounds(chunk.sizes, len(chunk.inputs)) for chunk in chunks]
-    lhs, rhs = [chunk.inputs for chunk in chunks], [chunk.outputs for chunk in chunks]
-    if padding := -len(rhs[0]) % SWIZZLE_ROWS:
-        rhs = [jnp.pad(rows, ((0, padding), (0, 0))) for rows in rhs]
-    kernel = Weights(tiling, grid, len(chunks[0].sizes), rhs[0].shape[1])
+    starts, ends = group_bounds(sizes, len(lhs))
+    if padding := -len(rhs) % SWIZZLE_ROWS:
+        rhs = jnp.pad(rhs, ((0, padding), (0, 0)))
+    kernel = Weights(tiling, grid, len(sizes), rhs.shape[1])
     kernel.zeroed_groups = zeroed_groups
-    shapes = [(groups, lhs[0].shape[1], rhs[0].shape[1]) for groups in members]
-    results = [jax.ShapeDtypeStruct(shape, lhs[0].dtype) for shape in shapes]
-    table = _largest_first([field for starts, ends in bounds for field in (starts, ends - starts)])
-    return kernel.launch([table, lhs, rhs], results)
+    shapes = [(groups, lhs.shape[1], rhs.shape[1]) for groups in members]
+    results = [jax.ShapeDtypeStruct(shape, lhs.dtype) for shape in shapes]
+    return kernel.launch([_largest_first(starts, ends - starts), lhs, rhs], results)
 
 
-def _largest_first(starts_and_sizes: list[Array]) -> Array:
+def _largest_first(starts: Array, sizes: Array) -> Array:
     """A tile's time grows with its group, so this order lets the blocks finish together."""
-    sizes = functools.reduce(lax.add, starts_and_sizes[1::2])
-    _, *fields = lax.sort((-sizes, jnp.arange(len(sizes)), *starts_and_sizes), num_keys=2)
+    _, *fields = lax.sort((-sizes, jnp.arange(len(sizes)), starts, sizes), num_keys=2)
     return jnp.stack(fields, axis=1)
 
 
 class Weights(pipeline.Kernel):
-    """Steps run over a group's rows, from the multiple of eight at which TMA can start a tile.
-
-    They do so for each chunk of the batch in turn.
-    """
+    """Steps run over a group's rows, from the multiple of eight at which TMA can start a tile."""
 
     transposes_lhs = True
     zeroed_groups: int
@@ -67,28 +61,22 @@ class Weights(pipeline.Kernel):
         self._table, self._left, self._right, *self._results = refs
 
     def group(self, position: Array, previous_end: Array) -> Group:
-        number, *fields = (self._table[position, field] for field in range(self._table.shape[1]))
-        first, *others = (Group(number, *fields[i : i + 2]) for i in range(0, len(fields), 2))
-        return first._replace(others=tuple(others))
+        return Group(*(self._table[position, field] for field in range(self._table.shape[1])))
 
     def result_rows(self, group: Group) -> Array:
-        size = functools.reduce(lax.add, [other.size for other in group.others], group.size)
-        is_written = (size > 0) | (group.number < self.zeroed_groups)
-        return jnp.where(is_written, self._left[0].shape[1], 0)
+        is_written = (group.size > 0) | (group.number < self.zeroed_groups)
+        return jnp.where(is_written, self._left.shape[1], 0)
 
     def steps(self, group: Group) -> Array:
-        return functools.reduce(lax.add, map(_own_steps, (group, *group.others)))
+        steps = pipeline.ceil_div(_rows_before(group) + group.size, CHUNK)
+        return jnp.where(group.size > 0, steps, 0)
 
     def load(self, tile: Tile, step: Array, stage: Array) -> None:
-        def load_from(chunk: int, group: Group, step: Array) -> None:
-            rows = pl.ds(group.start - _rows_before(group) + step * CHUNK, CHUNK)
-            columns = pl.ds(tile.column, self.tiling.columns)
-            self.load_rhs(self._right[chunk].at[rows, columns], stage)
-            for consumer in range(self.tiling.consumers):
-                columns = pl.ds(tile.consumer_row(consumer), CHUNK)
-                self.load_lhs(self._left[chunk].at[rows, columns], stage, consumer)
-
-        _with_chunk_of((tile.group, *tile.group.others), step, load_from)
+        rows = pl.ds(tile.group.start - _rows_before(tile.group) + step * CHUNK, CHUNK)
+        self.load_rhs(self._right.at[rows, pl.ds(tile.column, self.tiling.columns)], stage)
+        for consumer in range(self.tiling.consumers):
+            columns = pl.ds(tile.consumer_row(consumer), CHUNK)
+            self.load_lhs(self._left.at[rows, columns], stage, consumer)
 
     def mask(self, tile: Tile, step: Array, stage: Array, consumer: Array) -> None:
         """Overwrites the rows of other groups with zeros, in both operands, as either may be NaN.
@@ -107,12 +95,7 @@ class Weights(pipeline.Kernel):
                 self.rhs.raw[stage, pl.ds(line, count)] = zeros
 
         start = _rows_before(tile.group) - step * CHUNK
-        end, group = start + tile.group.size, tile.group
-        for following in tile.group.others:
-            step -= _own_steps(group)
-            own_start, group = _rows_before(following) - step * CHUNK, following
-            start = lax.select(step >= 0, own_start, start)
-            end = lax.select(step >= 0, own_start + following.size, end)
+        end = start + tile.group.size
 
         @pl.when((start > 0) | (end < CHUNK))
         def _() -> None:
@@ -126,25 +109,6 @@ class Weights(pipeline.Kernel):
             plgpu.copy_smem_to_gmem(chunk, destination, commit_group=False)
 
         pipeline.with_member(self._results, tile.group.number, copy)
-
-
-def _with_chunk_of(
-    groups: Sequence[Group], step: Array, use: Callable[[int, Group, Array], None], chunk: int = 0
-) -> None:
-    """Calls `use` with the chunk that a step belongs to, its rows, and the step's number in it."""
-    if chunk == len(groups) - 1:
-        return use(chunk, groups[chunk], step)
-    steps = _own_steps(groups[chunk])
-    lax.cond(
-        step < steps,
-        lambda: use(chunk, groups[chunk], step),
-        lambda: _with_chunk_of(groups, step - steps, use, chunk + 1),
-    )
-
-
-def _own_steps(group: Group) -> Array:
-    steps = pipeline.ceil_div(_rows_before(group) + group.size, CHUNK)
-    return jnp.where(group.size > 0, steps, 0)
 
 
 def _rows_before(group: Group) -> Array:
