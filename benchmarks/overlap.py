@@ -70,9 +70,11 @@ class Bench:
         lhs = [self._normal((rows, HIDDEN), seed) for seed in range(2)]
         arguments = self._tokens(TOKENS), lhs, self._normal((HIDDEN, HIDDEN))
 
-        def multiply(lhs: Array, rhs: Array) -> Array:
+        def multiply(lhs: Array, rhs: Array, overlap: bool) -> Array:
             if kind == "grouped_matmul":
-                return moe.grouped_matmul(lhs, rhs[None], jnp.array([rows]))
+                return moe.grouped_matmul(
+                    lhs, rhs[None], jnp.array([rows]), shared_sms=overlap * sms
+                )
             return lhs @ rhs
 
         def program(overlap: bool, exchanges: bool, multiplies: bool) -> Any:
@@ -80,7 +82,7 @@ class Bench:
 
             def run(tokens: Any, lhs: list[Array], rhs: Array) -> Any:
                 trip = self._round_trip(ep, *tokens) if exchanges else ()
-                return trip, [multiply(each, rhs) for each in lhs if multiplies]
+                return trip, [multiply(each, rhs, overlap) for each in lhs if multiplies]
 
             key = sms, multiplies and kind, overlap, exchanges
             return self._compile(key, self._per_rank(run), *arguments, options=MATMULS[kind])

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._grouped_matmul import selection
+from jax_moe_comm._grouped_matmul.hopper import pipeline
 from jax_moe_comm._transports import overlap
 
 from test_grouped_matmul import patched
@@ -127,33 +127,30 @@ def test_derivatives_and_row_collectives_in_a_loop_are_on_the_collective_stream(
     assert sum(len(beside) for _, beside in calls) > 2  # The forward pass has only two.
 
 
-def test_a_layer_in_chunks_leaves_only_the_ends_of_its_pipeline_exposed(mesh):
-    layers = pytest.importorskip("test_nnx_dropless")
-    ep = moe.Group(mesh, "ep", transport="direct", overlap=True, num_sms=20)
-    weights = [shaped(mesh, 512, EXPERTS, spec=None), *[shaped(mesh, EXPERTS, 512, 512)] * 3]
-    chosen, choose = set(), selection.choose
+def test_grouped_matmuls_that_share_sms_go_between_each_start_and_done(mesh):
+    def program(ep, x, ids, w):
+        matmul = functools.partial(moe.grouped_matmul, group_sizes=ids[0, :1], shared_sms=16)
+        trip = ep.combine(*ep.dispatch(x, ids, num_experts=EXPERTS))
+        return trip, matmul(matmul(x, w[None]), w[None])
 
-    def step(weights, x):
-        y, pull_back = jax.vjp(lambda w, x: layers.layer_of(ep, w, chunks=2)(x)[0], weights, x)
-        return pull_back(lax.optimization_barrier(y))
+    assert schedule(lower(mesh, program)) == [("dispatch", ["mosaic"]), ("combine", ["mosaic"])]
 
-    def record(*arguments):
-        chosen.add((implementation := choose(*arguments)).shared)
-        return implementation
 
-    with patched(selection, "choose", record):
-        calls = schedule(jax.jit(step).lower(weights, shaped(mesh, RANKS * TOKENS, 512)))
-    assert chosen == {20}
+@pytest.mark.parametrize(("options", "expected"), [({}, 0), ({"shared_sms": 20}, 20)])
+def test_only_its_own_argument_makes_a_grouped_matmul_share_sms(mesh, options, expected):
+    shared, launch = [], pipeline.Kernel.launch
 
-    def hidden(call):
-        return ["mosaic" in beside for name, beside in calls if name == call]
+    def record(kernel, *arguments):
+        shared.append(kernel._grid.shared)
+        return launch(kernel, *arguments)
 
-    # The first dispatch is that of `balance`, and the last two combines are the backward pass's.
-    assert hidden("dispatch") == [False, False, True]
-    assert hidden("scale") == [False, True]
-    assert hidden("combine")[:3] == [True, False, True]
-    assert any(hidden("lend")[:3])
-    assert any(hidden("lend")[3:])
+    def program(ep, x, ids, w):
+        before = moe.grouped_matmul(x, w[None, :, :128], ids[0, :1], **options)
+        return moe.grouped_matmul(ep.all_to_all(before), w[None, :128], ids[0, :1], **options)
+
+    with patched(pipeline.Kernel, "launch", record):
+        lower(mesh, program)
+    assert shared == [expected] * 2
 
 
 @pytest.mark.parametrize(

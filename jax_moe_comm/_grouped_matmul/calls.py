@@ -17,7 +17,9 @@ Array = jax.Array
 Weights = Array | Sequence[Array]
 
 
-def grouped_matmul(rows: Array, weights: Weights, group_sizes: Array) -> Array:
+def grouped_matmul(
+    rows: Array, weights: Weights, group_sizes: Array, *, shared_sms: int = 0
+) -> Array:
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
     Sums are in float32, or in float64 for that dtype. It is differentiable to any order.
@@ -32,12 +34,15 @@ def grouped_matmul(rows: Array, weights: Weights, group_sizes: Array) -> Array:
       weights: `[G, K, N]` floats, or a tuple of such arrays, which are read as if concatenated
         along G but not copied. An empty group's weights may hold anything.
       group_sizes: `[G]` integers. A negative size counts as 0, and groups are cut off at row M.
+      shared_sms: beside the calls of a `Group(overlap=True)`, pass that group's `num_sms`. The
+        kernels for Hopper, which otherwise hold every SM until they end, then give that many up to
+        a call that is waiting, up to half of the GPU. It changes no result.
 
     Returns:
       `[M, N]`, with zeros past the last group, in the common dtype of `rows` and `weights`.
     """
     options = {"zero_unused_rows": True, "zero_empty_spares": True}
-    return projections(rows, [weights], group_sizes, **options)[0]
+    return projections(rows, [weights], group_sizes, shared_sms=shared_sms, **options)[0]
 
 
 def projections(
@@ -47,6 +52,7 @@ def projections(
     *,
     zero_unused_rows: bool,
     zero_empty_spares: bool,
+    shared_sms: int = 0,
 ) -> list[Array]:
     """`grouped_matmul` of the same rows by several weights, whose shapes must agree.
 
@@ -90,6 +96,7 @@ def projections(
         zero_unused_rows=zero_unused_rows,
         zero_empty_spares=zero_empty_spares or not counts[-1],
         precision=default_matmul_precision(),
+        shared_sms=_checks.integer("shared_sms", shared_sms, 0),
     )
     dtype = _common_dtype(rows, jax.tree.leaves(weights))
     operands = [rows, *(each[member] for each in weights for member in kept)]

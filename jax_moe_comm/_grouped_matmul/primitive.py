@@ -17,7 +17,6 @@ from jax_moe_comm._compat import lowering_device, without_varying
 from jax_moe_comm._grouped_matmul import selection
 from jax_moe_comm._grouped_matmul.product import KINDS, Implementation, Kind, Product
 from jax_moe_comm._sharding import fully_manual
-from jax_moe_comm._transports import overlap
 
 Array = jax.Array
 
@@ -89,8 +88,7 @@ def _run(chosen: Implementation, product: Product, sizes: Array, *operands: Arra
 
 def _lower(platform: str | None, context: Any, *operands: Any, product: Product) -> Any:
     device, dtype = lowering_device(context), context.avals_in[-1].dtype
-    reserved = overlap.reserved_sms(context)
-    chosen = selection.choose(platform, device, product, dtype, reserved)
+    chosen = selection.choose(platform, device, product, dtype)
     run = fully_manual(functools.partial(_run, chosen, product))
 
     # All operands vary alike, so kernels and loops need not say how their values vary.

@@ -33,6 +33,7 @@ class Product:
       zero_unused_rows: if False, a result's rows past the last group may hold anything.
       zero_empty_spares: if False, so may a result's empty groups in the last member.
       precision: JAX's default matmul precision where the call was traced.
+      shared_sms: how many SMs a persistent kernel gives up whenever another kernel waits for them.
     """
 
     result: Kind
@@ -44,6 +45,7 @@ class Product:
     zero_unused_rows: bool
     zero_empty_spares: bool
     precision: str | None
+    shared_sms: int
 
     @property
     def groups(self) -> int:

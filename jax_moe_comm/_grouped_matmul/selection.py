@@ -13,14 +13,8 @@ _KERNEL_DTYPES = jnp.bfloat16, jnp.float16
 _KERNEL_WIDTH = 64
 
 
-def choose(
-    platform: str | None, device: Any, product: Product, dtype: Any, reserved_sms: int = 0
-) -> Implementation:
-    """`platform` is None for all but GPUs. `device` may be the host's, if it lowers for another.
-
-    The kernels for Hopper would hold every SM until they are done, so they give way on
-    `reserved_sms` to the calls that overlap them, up to half of all.
-    """
+def choose(platform: str | None, device: Any, product: Product, dtype: Any) -> Implementation:
+    """`platform` is None for all but GPUs. `device` may be the host's, if it lowers for another."""
     if platform is None:
         return RaggedDot()
     is_odd = product.input_width % _KERNEL_WIDTH or product.output_width % _KERNEL_WIDTH
@@ -29,7 +23,7 @@ def choose(
         if _generation(device) == _HOPPER:
             from jax_moe_comm._grouped_matmul.hopper import Hopper
 
-            return Hopper(device.core_count, min(reserved_sms, device.core_count // 2))
+            return Hopper(device.core_count)
         if _generation(device) == _BLACKWELL:
             from jax_moe_comm._grouped_matmul.blackwell import Blackwell
 

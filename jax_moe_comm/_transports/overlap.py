@@ -32,14 +32,13 @@ Tree = TypeVar("Tree")
 _ASSUMED_NS = 5_000_000
 _LAUNCH_NS, _BYTES_PER_NS_AND_SM = 10_000, 28
 _SCHEDULER_FLAG = "xla_gpu_enable_latency_hiding_scheduler"
-_SMS_ATTRIBUTE = "jax_moe_comm.overlap_sms"
 
 _reasons_given: set[str] = set()
 
 
 def announce(team: Team, position: Array) -> Array:
     """Returns the rank's position, in a way that prepares the program for overlapping calls."""
-    position = _announce_p.bind(position, sms=team.overlap_sms)
+    position = _announce_p.bind(position)
     if jax.__version_info__ >= (0, 12):
         return position
     # Older schedulers skip a computation that has no collective of XLA's own. All calls make the
@@ -93,12 +92,6 @@ def _barrier(values: Tree) -> Tree:
         return lax.optimization_barrier(values)
 
 
-def reserved_sms(context: Context) -> int:
-    """The most SMs that an overlapping call takes, of those before this point of the program."""
-    attributes = context.module_context.module.operation.attributes
-    return ir.IntegerAttr(attributes[_SMS_ATTRIBUTE]).value if _SMS_ATTRIBUTE in attributes else 0
-
-
 def obstacle(device: Any) -> str | None:
     """Why XLA will not run its latency-hiding scheduler for `device`, as far as one can tell."""
     if values := re.findall(rf"--{_SCHEDULER_FLAG}(?:=(\w+))?", os.environ.get("XLA_FLAGS", "")):
@@ -110,9 +103,7 @@ def obstacle(device: Any) -> str | None:
     return f"for compute capability {capability}, XLA needs XLA_FLAGS=--{_SCHEDULER_FLAG}=true"
 
 
-def _lower_announce(context: Context, position: Any, *, sms: int) -> list[Any]:
-    most = mlir.ir_attribute(max(sms, reserved_sms(context)))
-    context.module_context.module.operation.attributes[_SMS_ATTRIBUTE] = most
+def _lower_announce(context: Context, position: Any) -> list[Any]:
     if (reason := obstacle(lowering_device(context))) and reason not in _reasons_given:
         _reasons_given.add(reason)
         warnings.warn(f"jax_moe_comm's calls will not overlap computation: {reason}", stacklevel=1)
@@ -142,7 +133,7 @@ def _lower_async_call(
 
 
 _announce_p = Primitive("moe_announce_overlap")
-_announce_p.def_abstract_eval(lambda position, sms: position)
+_announce_p.def_abstract_eval(lambda position: position)
 mlir.register_lowering(_announce_p, _lower_announce)
 
 _async_call_p = Primitive("moe_async_call")

@@ -40,7 +40,8 @@ def test_every_kind_of_call_gives_the_same_bits_beside_a_persistent_matmul(rig):
                 slot_ids, spares = ep.balance(ids, num_experts=EXPERTS)
                 members = own_and_borrowed(ep._team, matrices, spares)
                 rows, route = ep.dispatch(x, slot_ids, num_experts=2 * EXPERTS)
-                y = ep.combine(moe.grouped_matmul(rows, members, route.group_sizes), route, weights)
+                rows = moe.grouped_matmul(rows, members, route.group_sizes, shared_sms=4 * overlap)
+                y = ep.combine(rows, route, weights)
                 # This depends on none of those calls, so it may run between them.
                 return y + ep.all_to_all(x)
 

@@ -26,7 +26,6 @@ _ROWS_PER_READ = 160
 @dataclasses.dataclass(frozen=True)
 class Hopper:
     multiprocessors: int
-    shared: int = 0  # How many of them the calls between ranks may need meanwhile.
 
     def multiply(
         self, product: Product, sizes: Array, rows: list[Array], weights: list[list[Array]]
@@ -60,7 +59,8 @@ class Hopper:
         rows = max(product.rows, _ROWS_PER_READ * min(product.rows, product.groups))
         flops = 2 * terms * rows * product.input_width * product.output_width
         nanoseconds = flops // (_FLOPS_PER_NS_AND_SM * self.multiprocessors)
-        return Grid(self.multiprocessors, self.shared, nanoseconds)
+        shared = min(product.shared_sms, self.multiprocessors // 2)
+        return Grid(self.multiprocessors, shared, nanoseconds)
 
     def _rows_tiling(self, product: Product) -> Tiling:
         rows, columns = product.shapes(product.result)[0]
