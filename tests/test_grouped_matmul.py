@@ -7,6 +7,7 @@ oracle's after one rounding, and a sum in a narrower dtype would show.
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 import types
 
@@ -22,7 +23,8 @@ from jax.sharding import PartitionSpec as P
 import jax_moe_comm as moe
 from jax_moe_comm._grouped_matmul import describe, primitive, projections, selection
 from jax_moe_comm._grouped_matmul.groups import group_bounds
-from jax_moe_comm._grouped_matmul.tile_loop import TileLoop
+from jax_moe_comm._grouped_matmul.ragged_dot import RaggedDot
+from jax_moe_comm._grouped_matmul.tile_loop import TileLoop, UsedTileLoop
 
 import rigs
 
@@ -122,13 +124,11 @@ def patched(module, name, value):
     jax.clear_caches()
 
 
-@pytest.fixture(params=["ragged_dot", "tile loop"])
+@pytest.fixture(params=[UsedTileLoop, TileLoop, RaggedDot], ids=["cpu", "gpu loop", "tpu"])
 def implementation(request):
-    if request.param == "ragged_dot":
+    """The implementations for other devices run on a CPU too."""
+    with patched(selection, "UsedTileLoop", request.param):
         yield
-    else:
-        with patched(selection, "RaggedDot", TileLoop):
-            yield
 
 
 cases = st.builds(
@@ -151,6 +151,65 @@ def test_results_and_gradients_match_numpy(implementation, case):
 
 def test_groups_of_many_tiles_match_numpy(implementation):
     check(Case(1100, 70, 3, (1, 0, 2), projections=2))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_or_infinity_stays_in_its_group(dtype):
+    # Groups start inside other groups' tiles, and the last tile reaches back over two of them.
+    rng, sizes = np.random.default_rng(0), np.int32([5, 140, 0, 2, 30])
+    shapes = (180, 4), (1, 5, 4, 3), (1, 180, 3)
+
+    @jax.jit
+    def run(rows, weights, cotangents):
+        def matmul(rows, weights):
+            return moe.grouped_matmul(rows, (weights[0, :2], weights[0, 2:]), sizes)[None]
+
+        results, pull_back = jax.vjp(matmul, rows, weights)
+        return results, *pull_back(cotangents)
+
+    places = [*enumerate(spans(sizes, 180)), (2, slice(177, 180))]
+    for (group, span), operand, value in itertools.product(places, range(3), (np.nan, np.inf)):
+        operands = [rng.integers(1, 5, shape).astype(np.float32) for shape in shapes]
+        operands[operand][(span, (0, group), (0, span))[operand]] = value
+        got = run(*(x.astype(dtype) for x in operands))
+        with np.errstate(invalid="ignore"):
+            expected = oracle(*operands, sizes)
+        for a, b in zip(got, expected, strict=True):
+            np.testing.assert_array_equal(np.float32(a), np.float32(b.astype(dtype)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
+@pytest.mark.parametrize("result", ["product", "d_rows", "d_weights"])
+def test_a_cpu_copies_no_operand(dtype, result):
+    """Its temporaries are a few tiles and matrices, and for some dtypes the result's bits."""
+    rows, groups, width = 2**16, 512, 128
+
+    def run(x, weights, cotangents, sizes):
+        y, pull_back = jax.vjp(lambda x, weights: moe.grouped_matmul(x, weights, sizes), x, weights)
+        return dict(zip(("d_rows", "d_weights"), pull_back(cotangents), strict=True), product=y)
+
+    x = jax.ShapeDtypeStruct((rows, width), dtype)
+    weights = (jax.ShapeDtypeStruct((groups // 2, width, width), dtype),) * 2
+    program = jax.jit(lambda *operands: run(*operands)[result])
+    compiled = program.lower(x, weights, x, jax.ShapeDtypeStruct((groups,), "int32")).compile()
+    memory = compiled.memory_analysis()
+    bits = 0 if dtype in ("float32", "float16") else memory.output_size_in_bytes
+    assert memory.temp_size_in_bytes <= bits + 2**20
+
+
+@pytest.mark.parametrize(("sizes", "steps"), [([0, 0, 0], 0), ([1, 0, 2], 2), ([0, 300, 128], 4)])
+def test_a_cpu_multiplies_only_the_tiles_that_have_rows(sizes, steps):
+    heights, dot = [], jax.lax.dot
+
+    def counted_dot(lhs, rhs, **options):
+        jax.debug.callback(lambda: heights.append(max(lhs.shape)))
+        return dot(lhs, rhs, **options)
+
+    operands = np.ones((4096, 2), "f4"), np.ones((3, 2, 2), "f4"), np.int32(sizes)
+    with patched(jax.lax, "dot", counted_dot):
+        jax.block_until_ready(jax.jit(gradients(moe.grouped_matmul))(*operands))
+        jax.effects_barrier()
+    assert heights == [128] * (3 * steps)
 
 
 @pytest.mark.parametrize(
@@ -301,6 +360,8 @@ ROWS, WEIGHTS, SIZES = np.ones((4, 2), "f4"), np.ones((3, 2, 5), "f4"), np.ones(
         ({"weights": (WEIGHTS, WEIGHTS[..., :4])}, ValueError, r"weights\[1\].*\[G, 2, 5\]"),
         ({"weights": (WEIGHTS, WEIGHTS)}, ValueError, r"group_sizes must have shape \(6,\)"),
         ({"group_sizes": ROWS[0]}, TypeError, "group_sizes must have an integer dtype"),
+        ({"shared_sms": -1}, ValueError, "shared_sms must be at least 0, but got -1"),
+        ({"shared_sms": None}, TypeError, "shared_sms must be a Python integer"),
     ],
 )
 def test_wrong_arguments_are_named(changes, error, message):
@@ -312,10 +373,13 @@ def gpu_like(capability):
     return types.SimpleNamespace(platform="gpu", compute_capability=capability, core_count=132)
 
 
-def lower(capability, members, dtype="bfloat16", platform="cuda", depth=64):
+def lower(capability, members, dtype="bfloat16", platform="cuda", depth=64, **options):
     mesh = AbstractMesh((2,), ("ep",), axis_types=(AxisType.Auto,))
     matmul = jax.shard_map(
-        moe.grouped_matmul, mesh=mesh, in_specs=(P("ep"), P(), P()), out_specs=P("ep")
+        functools.partial(moe.grouped_matmul, **options),
+        mesh=mesh,
+        in_specs=(P("ep"), P(), P()),
+        out_specs=P("ep"),
     )
     like = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, P()))
     weights = tuple(like((groups, depth, 256), dtype) for groups in members)
@@ -332,6 +396,20 @@ def test_hopper_gets_three_kernels_and_no_copy_of_the_weights():
     makers = re.findall(r"= \"?stablehlo\.(\w+).*x64x256xbf16>\)?$", text, re.MULTILINE)
     assert set(makers) == {"custom_call"}
     assert "Hopper" in describe(gpu_like("9.0"))
+
+
+def test_the_product_and_both_gradients_share_up_to_half_of_the_sms():
+    from jax_moe_comm._grouped_matmul import hopper
+
+    shared = []
+
+    def record(*arguments):
+        shared.append((grid := hopper.pipeline.Grid(*arguments)).shared)
+        return grid
+
+    with patched(hopper, "Grid", record):
+        lower("9.0", (2,), shared_sms=100)
+    assert shared == [66] * 3
 
 
 def test_blackwell_gets_the_kernel_of_jax(monkeypatch):
@@ -360,7 +438,12 @@ def test_other_gpus_and_dtypes_get_loops(capability, dtype, platform):
 
 def test_tpus_get_ragged_dot():
     assert "ragged_dot" in lower("", (2, 3), platform="tpu")
-    assert describe(jax.devices()[0]) == "lax.ragged_dot"
+    assert describe(types.SimpleNamespace(platform="tpu")) == "lax.ragged_dot"
+
+
+def test_cpus_get_loops():
+    assert lower("", (2, 3), platform="cpu").count("stablehlo.while") == 3
+    assert describe(jax.devices()[0]) == "a loop of dense matmuls"
 
 
 @pytest.fixture(scope="module")

@@ -108,5 +108,5 @@ grouped_matmul_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[grouped_matmul_p] = _jvp
 ad.primitive_transposes[grouped_matmul_p] = _transpose
 batching.fancy_primitive_batchers[grouped_matmul_p] = _batch
-for _platform in (None, "cuda", "rocm"):
+for _platform in (None, "cpu", "cuda", "rocm"):
     mlir.register_lowering(grouped_matmul_p, functools.partial(_lower, _platform), _platform)

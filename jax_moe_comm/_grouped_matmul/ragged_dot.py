@@ -1,4 +1,4 @@
-"""The implementation for CPUs and TPUs: `lax.ragged_dot`, once for each member of the weights."""
+"""The implementation for TPUs: `lax.ragged_dot`, once for each member of the weights."""
 
 import functools
 from collections.abc import Callable
@@ -16,9 +16,9 @@ _CONTRACT_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], []
 
 
 class RaggedDot:
-    """On a CPU, `lax.ragged_dot` multiplies every row by every group and masks one operand.
+    """`lax.ragged_dot` may mask by multiplying, so it gets zeros for whatever may hold NaNs.
 
-    So unused rows and empty groups, which may hold NaNs, are zeroed before it sees them.
+    Those are the unused rows, and the weights of empty groups.
     """
 
     def multiply(

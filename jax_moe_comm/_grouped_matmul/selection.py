@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jax_moe_comm._grouped_matmul.product import Implementation, Product
 from jax_moe_comm._grouped_matmul.ragged_dot import RaggedDot
-from jax_moe_comm._grouped_matmul.tile_loop import TileLoop
+from jax_moe_comm._grouped_matmul.tile_loop import TileLoop, UsedTileLoop
 
 _HOPPER, _BLACKWELL = 9, 10
 _KERNEL_DTYPES = jnp.bfloat16, jnp.float16
@@ -14,9 +14,11 @@ _KERNEL_WIDTH = 64
 
 
 def choose(platform: str | None, device: Any, product: Product, dtype: Any) -> Implementation:
-    """`platform` is None for all but GPUs. `device` may be the host's, if it lowers for another."""
+    """`platform` is None for all but CPUs and GPUs. `device` may be the host's, in an export."""
     if platform is None:
         return RaggedDot()
+    if platform == "cpu":
+        return UsedTileLoop()
     is_odd = product.input_width % _KERNEL_WIDTH or product.output_width % _KERNEL_WIDTH
     if platform == "cuda" and dtype in _KERNEL_DTYPES and not is_odd:
         # Importing Pallas is slow, so only those who run its kernels do.
@@ -33,7 +35,7 @@ def choose(platform: str | None, device: Any, product: Product, dtype: Any) -> I
 
 def describe(device: Any) -> str:
     """Says in a line what `grouped_matmul` runs on `device`."""
-    if device.platform != "gpu":
+    if device.platform not in ("cpu", "gpu"):
         return "lax.ragged_dot"
     loop = "a loop of dense matmuls"
     return {
