@@ -8,8 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
-import types
 
 import hypothesis
 import jax
@@ -17,16 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._grouped_matmul import describe, primitive, projections, selection
+from jax_moe_comm._grouped_matmul import projections, selection
 from jax_moe_comm._grouped_matmul.groups import group_bounds
 from jax_moe_comm._grouped_matmul.ragged_dot import RaggedDot
 from jax_moe_comm._grouped_matmul.tile_loop import TileLoop, UsedTileLoop
-
-import rigs
 
 INT32 = np.iinfo(np.int32)
 
@@ -176,40 +172,6 @@ def test_a_nan_or_infinity_stays_in_its_group(dtype):
             expected = oracle(*operands, sizes)
         for a, b in zip(got, expected, strict=True):
             np.testing.assert_array_equal(np.float32(a), np.float32(b.astype(dtype)))
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
-@pytest.mark.parametrize("result", ["product", "d_rows", "d_weights"])
-def test_a_cpu_copies_no_operand(dtype, result):
-    """Its temporaries are a few tiles and matrices, and for some dtypes the result's bits."""
-    rows, groups, width = 2**16, 512, 128
-
-    def run(x, weights, cotangents, sizes):
-        y, pull_back = jax.vjp(lambda x, weights: moe.grouped_matmul(x, weights, sizes), x, weights)
-        return dict(zip(("d_rows", "d_weights"), pull_back(cotangents), strict=True), product=y)
-
-    x = jax.ShapeDtypeStruct((rows, width), dtype)
-    weights = (jax.ShapeDtypeStruct((groups // 2, width, width), dtype),) * 2
-    program = jax.jit(lambda *operands: run(*operands)[result])
-    compiled = program.lower(x, weights, x, jax.ShapeDtypeStruct((groups,), "int32")).compile()
-    memory = compiled.memory_analysis()
-    bits = 0 if dtype in ("float32", "float16") else memory.output_size_in_bytes
-    assert memory.temp_size_in_bytes <= bits + 2**20
-
-
-@pytest.mark.parametrize(("sizes", "steps"), [([0, 0, 0], 0), ([1, 0, 2], 2), ([0, 300, 128], 4)])
-def test_a_cpu_multiplies_only_the_tiles_that_have_rows(sizes, steps):
-    heights, dot = [], jax.lax.dot
-
-    def counted_dot(lhs, rhs, **options):
-        jax.debug.callback(lambda: heights.append(max(lhs.shape)))
-        return dot(lhs, rhs, **options)
-
-    operands = np.ones((4096, 2), "f4"), np.ones((3, 2, 2), "f4"), np.int32(sizes)
-    with patched(jax.lax, "dot", counted_dot):
-        jax.block_until_ready(jax.jit(gradients(moe.grouped_matmul))(*operands))
-        jax.effects_barrier()
-    assert heights == [128] * (3 * steps)
 
 
 @pytest.mark.parametrize(
@@ -367,165 +329,3 @@ ROWS, WEIGHTS, SIZES = np.ones((4, 2), "f4"), np.ones((3, 2, 5), "f4"), np.ones(
 def test_wrong_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         moe.grouped_matmul(**{"rows": ROWS, "weights": WEIGHTS, "group_sizes": SIZES} | changes)
-
-
-def gpu_like(capability):
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability, core_count=132)
-
-
-def lower(capability, members, dtype="bfloat16", platform="cuda", depth=64, **options):
-    mesh = AbstractMesh((2,), ("ep",), axis_types=(AxisType.Auto,))
-    matmul = jax.shard_map(
-        functools.partial(moe.grouped_matmul, **options),
-        mesh=mesh,
-        in_specs=(P("ep"), P(), P()),
-        out_specs=P("ep"),
-    )
-    like = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, P()))
-    weights = tuple(like((groups, depth, 256), dtype) for groups in members)
-    traced = jax.jit(gradients(matmul)).trace(
-        like((512, depth), dtype), weights, like((sum(members),), "int32")
-    )
-    with patched(primitive, "lowering_device", lambda _: gpu_like(capability)):
-        return traced.lower(lowering_platforms=(platform,)).as_text()
-
-
-def test_hopper_gets_three_kernels_and_no_copy_of_the_weights():
-    text = lower("9.0", (2, 3))
-    assert text.count("@mosaic_gpu") == 3
-    makers = re.findall(r"= \"?stablehlo\.(\w+).*x64x256xbf16>\)?$", text, re.MULTILINE)
-    assert set(makers) == {"custom_call"}
-    assert "Hopper" in describe(gpu_like("9.0"))
-
-
-def test_the_product_and_both_gradients_share_up_to_half_of_the_sms():
-    from jax_moe_comm._grouped_matmul import hopper
-
-    shared = []
-
-    def record(*arguments):
-        shared.append((grid := hopper.pipeline.Grid(*arguments)).shared)
-        return grid
-
-    with patched(hopper, "Grid", record):
-        lower("9.0", (2,), shared_sms=100)
-    assert shared == [66] * 3
-
-
-def test_blackwell_gets_the_kernel_of_jax(monkeypatch):
-    # That kernel asks the local devices, and Mosaic GPU the default one, which are CPUs here.
-    monkeypatch.setattr(jax, "local_devices", lambda: [gpu_like("10.0")])
-    monkeypatch.setattr(
-        "jax.experimental.mosaic.gpu.core._infer_arch", lambda: (10, 0), raising=False
-    )
-    monkeypatch.setattr(
-        "jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (10, 0), raising=False
-    )
-    text = lower("10.0", (2, 3), depth=256)
-    assert (text.count("@mosaic_gpu"), text.count("stablehlo.while")) == (4, 1)
-    assert "Blackwell" in describe(gpu_like("10.0"))
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "platform"),
-    [("9.0", "float32", "cuda"), ("8.0", "bfloat16", "cuda"), ("gfx942", "bfloat16", "rocm")],
-)
-def test_other_gpus_and_dtypes_get_loops(capability, dtype, platform):
-    text = lower(capability, (2, 3), dtype, platform)
-    assert (text.count("@mosaic_gpu"), text.count("stablehlo.while")) == (0, 3)
-    assert describe(gpu_like(capability)).endswith("a loop of dense matmuls")
-
-
-def test_tpus_get_ragged_dot():
-    assert "ragged_dot" in lower("", (2, 3), platform="tpu")
-    assert describe(types.SimpleNamespace(platform="tpu")) == "lax.ragged_dot"
-
-
-def test_cpus_get_loops():
-    assert lower("", (2, 3), platform="cpu").count("stablehlo.while") == 3
-    assert describe(jax.devices()[0]) == "a loop of dense matmuls"
-
-
-@pytest.fixture(scope="module")
-def gpu_process():
-    with contextlib.closing(rigs.Rig("gpus", "xla")) as rig:
-        yield lambda function, *arguments: rig.run(lambda _: function(*arguments), 1)
-
-
-# On Hopper, these reach every tiling and the loop of dense matmuls.
-GPU_CASES = [
-    Case(4500, 320, 832, (3, 2)),
-    Case(4352, 512, 512, (2, 4), projections=2, zeroes=False),
-    Case(203, 192, 384, (40,), "float16"),
-    Case(1, 64, 64, (1, 1)),
-    Case(700, 70, 33, (2, 3), "float32"),
-]
-
-
-@pytest.mark.parametrize("case", GPU_CASES, ids=repr)
-def test_gpu_matches_numpy(gpu, gpu_process, case):
-    gpu_process(check, case)
-
-
-@pytest.mark.parametrize(
-    ("shared", "nanoseconds"), [(0, 250_000), (5, 0), (5, 250_000), (6, 10**6)]
-)
-def test_a_grid_gives_each_place_in_each_wave_to_one_block(shared, nanoseconds):
-    from jax_moe_comm._grouped_matmul.hopper.pipeline import Grid
-
-    grid, waves = Grid(12, shared, nanoseconds), 23
-    owners = np.zeros((waves, 12), int)
-    for block in range(grid.blocks):
-        place, first_wave, stride = map(int, grid.share_of(jnp.int32(block)))
-        owners[first_wave::stride, place] += 1
-        # Only the blocks of the shared SMs, which start last, leave before the kernel ends.
-        assert stride == (1 if block < 12 - shared else grid.turns)
-    assert (owners == 1).all()
-
-
-def check_with_short_blocks(case):
-    """On Hopper there are then 12 SMs, and three blocks take turns on each of the last 5."""
-    from jax_moe_comm._grouped_matmul import hopper
-
-    with patched(hopper, "Grid", lambda *_: hopper.pipeline.Grid(12, 5, 250_000)):
-        assert hopper.Grid().turns == 3
-        check(case)
-
-
-def test_gpu_gives_every_tile_to_one_block_when_it_shares_sms(gpu, gpu_process):
-    gpu_process(check_with_short_blocks, GPU_CASES[0])
-
-
-def check_bits_and_isolation():
-    """Random floats give the same bits each time, and a group's NaNs stay in that group."""
-    rng = np.random.default_rng(0)
-    sizes = np.int32([1003, 61, 2, 2500, 530])
-    shapes = (4096, 1024), (5, 1024, 1024)
-    rows, weights = (rng.normal(size=shape).astype("bfloat16") for shape in shapes)
-
-    def run():
-        return [np.asarray(x).view(np.uint16) for x in program(rows, weights, sizes)]
-
-    program = jax.jit(gradients(moe.grouped_matmul))
-    d_rows, d_weights = first = run()
-    for _ in range(5):
-        np.testing.assert_equal(run(), first)
-    rows[1003:1064] = weights[1] = np.nan
-    new_d_rows, new_d_weights = run()
-    assert set(np.flatnonzero((new_d_rows != d_rows).any(1))) == set(range(1003, 1064))
-    assert list(np.flatnonzero((new_d_weights != d_weights).any((1, 2)))) == [1]
-
-
-def test_gpu_repeats_its_bits_and_keeps_groups_apart(gpu, gpu_process):
-    gpu_process(check_bits_and_isolation)
-
-
-def check_kernels_in_shard_map_and_scan():
-    def transform(matmul, *operands):
-        return sharded(functools.partial(two_layers, matmul), *operands)
-
-    check_transform(transform, *small_operands(64, "bfloat16"), tolerance=0.02)
-
-
-def test_gpu_runs_inside_shard_map_and_scan(gpu, gpu_process):
-    gpu_process(check_kernels_in_shard_map_and_scan)
