@@ -1,4 +1,7 @@
-"""The implementation for Hopper GPUs, and the tiles that each shape gets."""
+"""The implementation for Hopper GPUs, and the tiles that each shape gets.
+
+JAX's own kernels cannot take a tuple of weights, or keep a NaN in an unused row out of a gradient.
+"""
 
 import dataclasses
 
@@ -17,6 +20,8 @@ Array = jax.Array
 _ROWS = Tiling(consumers=2, columns=256, stages=3, store_buffers=4)
 _WEIGHTS = Tiling(consumers=2, columns=256, stages=4, store_buffers=2)
 _NARROW = Tiling(consumers=2, columns=128, stages=6, store_buffers=2)
+# With few rows, a call takes 5 to 8 µs longer than reading its weights does. That time is fixed:
+# deeper steps, a producer of one warp and programmatic dependent launch do not shorten it.
 _FEW_ROWS = Tiling(consumers=1, columns=128, stages=8, store_buffers=2)
 _FEW_ROWS_NARROW = Tiling(consumers=1, columns=64, stages=13, store_buffers=1)
 _FLOPS_PER_NS_AND_SM = 4500
