@@ -20,7 +20,7 @@ from jax_moe_comm._errors import CommError
 from jax_moe_comm._group import Group
 from jax_moe_comm._layouts import Ragged
 from jax_moe_comm._runtime import devices, fabric
-from jax_moe_comm._runtime.bootstrap import PeerAbsentError
+from jax_moe_comm._runtime.bootstrap import PeerAbsentError, attempt_to
 from jax_moe_comm._runtime.selection import find_domain_size
 from jax_moe_comm._runtime.spec import GroupSpec
 from jax_moe_comm._timing import time_round_trip
@@ -95,7 +95,8 @@ def _find_domains(mesh: Mesh, given: int | None) -> tuple[int | None, str | None
     """Collective. Their size if there are several, and why none were found among several hosts."""
     spec = GroupSpec.checked(mesh, "ep", "auto", None, _TIMEOUT, False, given)
     try:
-        size = given or find_domain_size(spec)
+        with attempt_to("find the domains"):
+            size = given or find_domain_size(spec)
     except PeerAbsentError:
         raise
     except CommError as error:

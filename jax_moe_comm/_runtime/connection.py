@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_moe_comm._errors import CommError
 from jax_moe_comm._runtime import devices, fabric, nvml, nvshmem, peers, topology, watchdog
-from jax_moe_comm._runtime.bootstrap import Bootstrap
+from jax_moe_comm._runtime.bootstrap import Bootstrap, attempt_to
 from jax_moe_comm._runtime.failures import FailureAgreement
 from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.spec import GroupSpec
@@ -63,8 +63,12 @@ class Connection:
                 nvshmem.flush()
 
         # No rank clears its mailboxes while a peer can write to them, or calls before all have.
-        self._bootstrap.run_everywhere(settle)
-        self._bootstrap.run_everywhere(self._clear)
+        with self.attempt_to_reset():
+            self._bootstrap.run_everywhere(settle)
+            self._bootstrap.run_everywhere(self._clear)
+
+    def attempt_to_reset(self) -> contextlib.AbstractContextManager[None]:
+        return attempt_to(f"reset {self._spec}")
 
     def close(self) -> None:
         """Waits for no other process. Peers keep the memory that they have mapped alive."""
@@ -221,8 +225,9 @@ class HopConnections:
                 raise CommError(reason)
 
     def reset(self) -> None:
-        self.outer.reset()
-        self.inner.reset()
+        with self.outer.attempt_to_reset():
+            self.outer.reset()
+            self.inner.reset()
 
     def close(self) -> None:
         self.outer.close()

@@ -12,7 +12,7 @@ import numpy as np
 from jax_moe_comm._errors import CommError
 from jax_moe_comm._plan import Hops, Team
 from jax_moe_comm._runtime import devices, fabric, topology
-from jax_moe_comm._runtime.bootstrap import Bootstrap, PeerAbsentError
+from jax_moe_comm._runtime.bootstrap import Bootstrap, PeerAbsentError, attempt_to
 from jax_moe_comm._runtime.connection import Connection, HopConnections
 from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.spec import GroupSpec
@@ -40,6 +40,11 @@ def available_transports() -> tuple[str, ...]:
 
 def join(spec: GroupSpec) -> tuple[Team, Connection | HopConnections | None]:
     """Collective. Picks the transports, and returns their connection if they have one here."""
+    with attempt_to(f"make {spec}"):
+        return _join_hops(spec)
+
+
+def _join_hops(spec: GroupSpec) -> tuple[Team, Connection | HopConnections | None]:
     try:
         domain_size = spec.domain_size or find_domain_size(spec)
     except PeerAbsentError:

@@ -15,6 +15,7 @@ from jax_moe_comm._compat import is_compile_only
 TRANSPORT_NAMES = ("auto", "direct", "stream", "nvshmem", "xla")
 # The SMs of a call that runs beside computation, unless the user says otherwise.
 OVERLAP_SMS = 16
+_MOST_IDS_SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,15 @@ class GroupSpec:
                 f"{domain_size}"
             )
         return spec
+
+    def __str__(self) -> str:
+        """Tells a user's groups apart, in the same words in every process."""
+        ids = ", ".join(str(device.id) for device in self.devices[:_MOST_IDS_SHOWN])
+        ids += ", ..." * (len(self.devices) > _MOST_IDS_SHOWN)
+        names = "transport", "num_sms", "timeout", "overlap", "domain_size"
+        options = [f"{name}={value!r}" for name in names if (value := getattr(self, name))]
+        mesh = f"<mesh {dict(self.mesh.shape)} of devices {ids}>"
+        return f"Group({mesh}, {self.axes}, {', '.join(options)})"
 
     def hop_within(self, domain_size: int, transport: str) -> "GroupSpec":
         return dataclasses.replace(self, transport=transport, hop=(domain_size, 1))
