@@ -19,9 +19,9 @@ from jax_moe_comm import _grouped_matmul
 from jax_moe_comm._errors import CommError
 from jax_moe_comm._group import Group
 from jax_moe_comm._layouts import Ragged
-from jax_moe_comm._runtime import devices, fabric
+from jax_moe_comm._runtime import devices, fabric, links
 from jax_moe_comm._runtime.bootstrap import PeerAbsentError, attempt_to
-from jax_moe_comm._runtime.selection import find_domain_size
+from jax_moe_comm._runtime.selection import find_domain_size, reason_for_fallback
 from jax_moe_comm._runtime.spec import GroupSpec
 from jax_moe_comm._timing import time_round_trip
 
@@ -43,14 +43,13 @@ def examine(domain_size: int | None = None, timed_tokens: Sequence[int] = ()) ->
     domain_size, disorder = _find_domains(mesh, domain_size)
     taken = _taken_by_auto(mesh, domain_size)
     print("transports")
-    working, broken, obstacles = set(), [], {}
+    working, broken = set(), []
     for name, transport, size in _candidates(domain_size):
         try:
             with warnings.catch_warnings(action="ignore"):
                 ep = Group(mesh, "ep", transport=transport, timeout=_TIMEOUT, domain_size=size)
         except CommError as error:
-            obstacles[transport] = error.__cause__ or error
-            print(f"  {name}: cannot work here: {obstacles[transport]}")
+            print(f"  {name}: cannot work here: {error.__cause__ or error}")
             continue
         with ep:
             if _try_out(ep, timed_tokens):
@@ -65,7 +64,7 @@ def examine(domain_size: int | None = None, timed_tokens: Sequence[int] = ()) ->
     elif not on_gpus and devices.driver_version() and not _chosen_platforms():
         print("Not well: there is an NVIDIA driver, but JAX uses no GPU. Does its CUDA plugin fit?")
     else:
-        reason = disorder or obstacles.get("direct", "NCCL_P2P_DISABLE is set")
+        reason = disorder or reason_for_fallback(_auto_spec(mesh, domain_size))
         slower = f"It works, but 'auto' takes the slower {_describe(taken)}, because {reason}."
         print(slower if disorder or (on_gpus and taken[0] != "direct") else "All is well.")
         return True
@@ -91,12 +90,15 @@ def _try_out(ep: Group, timed_tokens: Sequence[int]) -> bool:
     return is_well
 
 
+def _auto_spec(mesh: Mesh, domain_size: int | None) -> GroupSpec:
+    return GroupSpec.checked(mesh, "ep", "auto", None, _TIMEOUT, False, domain_size)
+
+
 def _find_domains(mesh: Mesh, given: int | None) -> tuple[int | None, str | None]:
     """Collective. Their size if there are several, and why none were found among several hosts."""
-    spec = GroupSpec.checked(mesh, "ep", "auto", None, _TIMEOUT, False, given)
     try:
         with attempt_to("find the domains"):
-            size = given or find_domain_size(spec)
+            size = given or find_domain_size(_auto_spec(mesh, None))
     except PeerAbsentError:
         raise
     except CommError as error:
@@ -162,10 +164,15 @@ def _print_devices() -> None:
         print(f"  {device.id}: {device.device_kind}")
         try:
             devices.require_cuda(device)
-            gpu, sms, links = devices.describe(device)
+            gpu, sms, by_cuda = devices.describe(device)
         except RuntimeError:  # The list of transports gives the reason.
             continue
-        peers = ", ".join(f"{link} to {peer}" for peer, link in links.items() if peer != gpu)
+        kinds, paths = links.survey(gpu, by_cuda, by_cuda)
+        peers = ", ".join(
+            f"{kind} ({paths.get(peer, 'path unknown')}) to {peer}"
+            for peer, kind in kinds.items()
+            if peer != gpu
+        )
         print(f"     {gpu}, {sms} SMs; links: {peers or 'no other GPU in sight'}")
         if name := fabric.fabric_of(device):
             print(f"     NVLink fabric {name}")

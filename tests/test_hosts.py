@@ -14,7 +14,18 @@ import pytest
 
 import jax_moe_comm as moe
 from jax_moe_comm import _doctor
-from jax_moe_comm._runtime import connection, devices, fabric, handles, nvml, peers
+from jax_moe_comm._runtime import (
+    connection,
+    devices,
+    fabric,
+    handles,
+    links,
+    nccl,
+    nvml,
+    peers,
+    selection,
+)
+from jax_moe_comm._runtime.spec import GroupSpec
 
 ONE_PROCESS = types.SimpleNamespace(run_everywhere=lambda step: step())
 
@@ -94,32 +105,116 @@ def test_links_are_tried_with_data(lost, message):
     assert len(written) == 9 - (lost == "store")
 
 
-@pytest.mark.parametrize(
-    ("read", "write", "nvlink", "is_visible", "link"),
-    [
-        (0, 0, 0, True, "nvlink"),
-        (0, 0, 5, True, "pcie"),
-        (0, 1, 5, True, "none"),
-        (6, 6, 6, True, None),
-        (0, 0, 0, False, None),
-    ],
-)
-def test_nvml_tells_the_links_to_hidden_gpus(monkeypatch, read, write, nvlink, is_visible, link):
-    def status(gpu, peer, capability, answer):
-        answer._obj.value = [read, write, nvlink][capability]
-        return 0
+def pretend_nvml(monkeypatch, read=0, write=0, nvlink=5, atomics=0, ancestor=20, lacks=None):
+    """The numbers are those of nvml.h, where 0 is support. It `lacks` a GPU, or "itself"."""
+
+    def answer_with(value, answer):
+        answer._obj.value = value or 0
+        return 3 * (value is None)
 
     library = types.SimpleNamespace(
-        nvmlDeviceGetHandleByPciBusId_v2=lambda bus_id, _: 6 * (bus_id == b"b" and not is_visible),
-        nvmlDeviceGetP2PStatus=status,
+        nvmlDeviceGetHandleByPciBusId_v2=lambda bus_id, _: 6 * (bus_id.decode() == lacks),
+        nvmlDeviceGetP2PStatus=lambda gpu, peer, capability, answer: answer_with(
+            [read, write, nvlink, atomics][capability], answer
+        ),
+        nvmlDeviceGetTopologyCommonAncestor=lambda gpu, peer, answer: answer_with(ancestor, answer),
+        nvmlDeviceGetGpuFabricInfoV=lambda gpu, info: 3,
     )
-    monkeypatch.setattr(nvml, "_library", lambda: library)
-    infos = [
-        {"host": host, "gpu": gpu, "links": {gpu: "self"}}
-        for host, gpu in [("here", "a"), ("here", "b"), ("there", "c")]
-    ]
-    links = connection.with_hidden_links(infos[0], infos)["links"]
-    assert links == {"a": "self"} | ({"b": link} if link else {})
+    monkeypatch.setattr(nvml, "_library", lambda: None if lacks == "itself" else library)
+
+
+@pytest.mark.parametrize(
+    ("by_cuda", "by_nvml", "link", "path"),
+    [
+        ("nvlink", {"nvlink": 0, "ancestor": 50}, "nvlink", "NVL"),
+        ("nvlink", {}, "pcie", "PXB"),  # Atomics over PCIe.
+        ("nvlink", {"nvlink": None}, "pcie", "PXB"),
+        ("nvlink", {"nvlink": 0, "lacks": "itself"}, "pcie", None),
+        ("nvlink", {"nvlink": 0, "lacks": "b"}, "pcie", None),
+        ("pcie", {"nvlink": 0}, "pcie", "PXB"),
+        ("pcie", {"ancestor": 0}, "pcie", "PIX"),
+        ("pcie", {"ancestor": 10}, "pcie", "PIX"),
+        ("pcie", {"ancestor": 30}, "pcie", "PHB"),
+        ("pcie", {"ancestor": 40}, "pcie", "PHB"),
+        ("pcie", {"ancestor": 50}, "pcie", "SYS"),
+        ("pcie", {"ancestor": 25}, "pcie", None),
+        ("pcie", {"ancestor": None}, "pcie", None),
+        ("pcie", {"read": 4}, "pcie", "DIS"),
+        ("none", {"nvlink": 0}, "none", "PXB"),
+        # CUDA_VISIBLE_DEVICES hides the peer.
+        (None, {"nvlink": 0}, "nvlink", "NVL"),
+        (None, {"nvlink": 0, "atomics": 5}, "pcie", "PXB"),
+        (None, {}, "pcie", "PXB"),
+        (None, {"write": 1}, "none", "DIS"),
+        (None, {"read": 6, "write": 6}, None, None),
+        (None, {"nvlink": 0, "lacks": "b"}, None, None),
+    ],
+)
+def test_cuda_and_nvml_together_tell_a_link(monkeypatch, by_cuda, by_nvml, link, path):
+    pretend_nvml(monkeypatch, **by_nvml)
+    kinds, paths = links.survey("a", {"b": by_cuda} if by_cuda else {}, ["a", "b"])
+    assert (kinds["a"], paths["a"], kinds.get("b"), paths.get("b")) == ("self", "LOC", link, path)
+
+
+@pytest.fixture
+def pretend_gpus(monkeypatch):
+    """Rank r is on GPU `gpus[r]`, with peer atomics. Groups get as far as their endpoints."""
+
+    def obtain_endpoint(**options):
+        raise moe.CommError(f"it came to an endpoint with fenced={options['fenced']}")
+
+    def pretend(gpus):
+        by_cuda = dict.fromkeys(gpus, "nvlink")
+        monkeypatch.setattr(devices, "describe", lambda device: (gpus[device.id], 8, by_cuda))
+        return jax.sharding.Mesh(jax.devices()[: len(gpus)], ("ep",))
+
+    library = types.SimpleNamespace(obtain_endpoint=obtain_endpoint)
+    monkeypatch.setattr(connection, "library", lambda _: library)
+    monkeypatch.setattr(devices, "require_cuda", lambda _: None)
+    monkeypatch.setattr(devices, "memory_pool", lambda _: (64, 32))
+    monkeypatch.setattr(nccl, "_settings", dict)
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("gpus", "by_nvml", "transport", "outcome"),
+    [
+        ("abc", {"nvlink": 0}, "auto", "fenced=False"),
+        ("abc", {}, "auto", "fenced=True"),
+        ("abc", {"ancestor": 30}, "auto", "GPUs a and b crosses a CPU's host bridge"),
+        ("abc", {"ancestor": 30}, "direct", "fenced=True"),
+        ("abc", {"lacks": "itself"}, "auto", "NVML cannot say what joins GPUs a and b"),
+        ("abc", {"lacks": "itself"}, "stream", "fenced=True"),
+        ("aaa", {"lacks": "itself"}, "auto", "fenced=False"),
+    ],
+)
+def test_a_connection_asks_nvml(monkeypatch, pretend_gpus, gpus, by_nvml, transport, outcome):
+    pretend_nvml(monkeypatch, **by_nvml)
+    spec = GroupSpec(pretend_gpus(gpus), ("ep",), transport, None, 10.0)
+    with pytest.raises(moe.CommError, match=outcome):
+        connection.Connection(spec).open()
+
+
+@pytest.mark.parametrize("domain_size", [None, 4])
+def test_the_doctor_says_why_auto_declines(monkeypatch, capsys, pretend_gpus, domain_size):
+    def join_flat(spec):
+        """Only "auto" looks at the links. The named transports seem to work."""
+        if spec.transport != "auto":
+            return selection._portable(spec), None
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(selection, "_has_gpus", lambda _: True)
+            return real_join_flat(spec)
+
+    pretend_nvml(monkeypatch, ancestor=50)
+    pretend_gpus("abcdefgh")
+    real_join_flat = selection._join_flat
+    monkeypatch.setattr(selection, "_join_flat", join_flat)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(_doctor, "_exchange", lambda *_: 1.0)
+    assert _doctor.examine(domain_size)
+    report = capsys.readouterr().out
+    assert "a, 8 SMs; links: pcie (SYS) to b, pcie (SYS) to c" in report
+    assert "because the path between GPUs a and b crosses a CPU's host bridge" in report
 
 
 @pytest.mark.parametrize(

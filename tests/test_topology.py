@@ -3,10 +3,17 @@
 import pytest
 
 import jax_moe_comm as moe
-from jax_moe_comm._runtime import nvshmem, topology
+from jax_moe_comm._runtime import nccl, nvshmem, topology
 
 
-def host(name="a", gpus=2, processes=1, link="nvlink", sees_peers=True, **more):
+def policy(level=None, setting=None, has_amd_cpu=False):
+    return nccl.PeerPolicy(level=level, setting=setting, has_amd_cpu=has_amd_cpu)
+
+
+DISABLED, ANY_PATH = policy("LOC", "NCCL_P2P_DISABLE"), policy("SYS", "NCCL_P2P_LEVEL=SYS")
+
+
+def host(name="a", gpus=2, processes=1, link="nvlink", path="NVL", sees_peers=True, **more):
     return [
         {
             "host": name,
@@ -15,8 +22,9 @@ def host(name="a", gpus=2, processes=1, link="nvlink", sees_peers=True, **more):
             "gpu": str(gpu),
             "sms": 132,
             "links": {str(peer): link for peer in range(gpus * sees_peers)} | {str(gpu): "self"},
+            "paths": {str(peer): path for peer in range(gpus * sees_peers)} | {str(gpu): "LOC"},
             "pool_obstacle": None,
-            "disables_peer_access": False,
+            "peer_policy": policy(),
         }
         | more
         for gpu in range(gpus)
@@ -33,8 +41,62 @@ TOPOLOGIES = {
         ("direct",),
         "a process has 2",
     ),
-    "hidden peers": ([host(processes=2, sees_peers=False)], ("direct",), ("direct",), ("nvshmem",)),
-    "PCIe": ([host(link="pcie")], ("direct",), ("direct",), "one process per GPU"),
+    "unknown peers": (
+        [host(processes=2, sees_peers=False)],
+        "NVML cannot say what joins GPUs . and .*NCCL_P2P_LEVEL=SYS",
+        ("direct",),
+        ("nvshmem",),
+    ),
+    "unknown peers, any path allowed": (
+        [host(processes=2, sees_peers=False, peer_policy=ANY_PATH)],
+        ("direct",),
+        ("direct",),
+        ("nvshmem",),
+    ),
+    "ranks on one GPU": ([host(gpus=1) * 4], ("direct",), ("direct",), "one process per GPU"),
+    "PCIe switches": ([host(link="pcie", path="PXB")], ("direct",), ("direct",), "one process"),
+    "a host bridge": (
+        [host(link="pcie", path="PHB")],
+        "GPUs . and . crosses a CPU's host bridge.*NCCL_P2P_LEVEL=PHB",
+        ("direct",),
+        "one process per GPU",
+    ),
+    "a host bridge, and no pool": (
+        [host(link="pcie", path="PHB", pool_obstacle="no pool")],
+        "host bridge",
+        "no pool",
+        "one process per GPU",
+    ),
+    "a host bridge between teams only": (
+        [host(gpus=4, paths=dict.fromkeys("01", "PIX") | dict.fromkeys("23", "SYS"))[:2]],
+        ("direct",),
+        ("direct",),
+        "one process per GPU",
+    ),
+    "two GPUs on AMD": (
+        [host(link="pcie", path="SYS", peer_policy=policy(has_amd_cpu=True)) * 2],
+        ("direct",),
+        ("direct",),
+        "one process per GPU",
+    ),
+    "three GPUs on AMD": (
+        [host(gpus=3, link="pcie", path="SYS", peer_policy=policy(has_amd_cpu=True))],
+        "host bridge",
+        ("direct",),
+        "one process per GPU",
+    ),
+    "peer access that NVML denies": (
+        [host(link="pcie", path="DIS", peer_policy=ANY_PATH)],
+        "NVML finds no peer access",
+        ("direct",),
+        "one process per GPU",
+    ),
+    "a level in one process only": (
+        [host(path="PIX")[:1] + host(path="PIX", peer_policy=policy("NVL", "the level"))[1:]],
+        "the level rules out peer access between GPUs 1 and 0, whose path is PIX",
+        ("direct",),
+        "one process per GPU",
+    ),
     "no peer access": (
         [host(processes=2, link="none")],
         "peer access",
@@ -43,13 +105,13 @@ TOPOLOGIES = {
     ),
     "no pool": ([host(pool_obstacle="no pool")], ("stream",), "no pool", "one process per GPU"),
     "NCCL_P2P_DISABLE": (
-        [host(processes=2, disables_peer_access=True)],
+        [host(processes=2, peer_policy=DISABLED)],
         "NCCL_P2P_DISABLE",
         ("direct",),
         ("nvshmem",),
     ),
     "NCCL_P2P_DISABLE, no peer": (
-        [host(gpus=1, disables_peer_access=True)],
+        [host(gpus=1, peer_policy=DISABLED)],
         ("direct",),
         ("direct",),
         ("nvshmem",),
@@ -93,6 +155,57 @@ def test_transports_follow_the_topology(name):
             else:
                 with pytest.raises(moe.CommError, match=outcome):
                     topology.transports_among(asked, ordered)
+
+
+@pytest.fixture
+def nccl_files(tmp_path, monkeypatch):
+    for name in ("NCCL_P2P_LEVEL", "NCCL_P2P_DISABLE", "NCCL_CONF_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(nccl, "_SYSTEM_FILE", tmp_path / "nccl.conf")
+    monkeypatch.setattr(nccl, "_CPU_FILE", tmp_path / "cpuinfo")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("levels", "allowed"),
+    [
+        (["LOC", "0"], ""),
+        (["NVL", "NVB"], "NVL"),
+        (["PIX", "1"], "NVL PIX"),
+        (["PXB", "2", "PXN", "", "sys", "-1"], "NVL PIX PXB"),  # NCCL ignores the last three.
+        (["PHB", "3"], "NVL PIX PXB PHB"),
+        (["SYS", "4", "5", "17"], "NVL PIX PXB PHB SYS"),
+    ],
+)
+def test_auto_honours_the_level_of_nccl(nccl_files, monkeypatch, levels, allowed):
+    def is_taken(path):
+        teams = [host(path=path, peer_policy=nccl.peer_policy())]
+        assert topology.transports_among("stream", teams) == ("stream",)
+        try:
+            return topology.transports_among("auto", teams) == ("direct",)
+        except moe.CommError as error:
+            assert "NCCL_P2P_LEVEL=" in str(error)
+            return False
+
+    for level in levels:
+        monkeypatch.setenv("NCCL_P2P_LEVEL", level)
+        assert [*filter(is_taken, ["NVL", "PIX", "PXB", "PHB", "SYS"])] == allowed.split(), level
+
+
+def test_settings_take_precedence_as_in_nccl(nccl_files, monkeypatch):
+    assert nccl.peer_policy() == policy()
+    (nccl_files / "cpuinfo").write_text("processor\t: 0\nvendor_id\t: AuthenticAMD\n")
+    assert nccl.peer_policy() == policy(has_amd_cpu=True)
+    for file, level in {"nccl.conf": "NVL", ".nccl.conf": "PIX", "named": "PHB"}.items():
+        (nccl_files / file).write_text(f"#NCCL_P2P_DISABLE=1\nNCCL_P2P_LEVEL={level}\n")
+        if file == "named":
+            monkeypatch.setenv("NCCL_CONF_FILE", str(nccl_files / file))
+        assert nccl.peer_policy()["level"] == level
+    monkeypatch.setenv("NCCL_P2P_LEVEL", "SYS")
+    for disable, level in {"0": "SYS", "1": "LOC"}.items():
+        monkeypatch.setenv("NCCL_P2P_DISABLE", disable)
+        assert nccl.peer_policy()["level"] == level
 
 
 def test_lines_stay_whole_only_on_known_links():

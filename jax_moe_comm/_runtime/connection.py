@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from jax_moe_comm._errors import CommError
-from jax_moe_comm._runtime import devices, fabric, nvml, nvshmem, peers, topology, watchdog
+from jax_moe_comm._runtime import devices, fabric, links, nccl, nvshmem, peers, topology, watchdog
 from jax_moe_comm._runtime.bootstrap import Bootstrap, attempt_to
 from jax_moe_comm._runtime.failures import FailureAgreement
 from jax_moe_comm._runtime.native import library
@@ -177,7 +177,9 @@ class Connection:
             return [self._describe(position) for position in self._local]
 
         def add_links(position: int) -> RankInfo:
-            info = with_hidden_links(infos[position], infos.values())
+            info = infos[position].copy()
+            gpus = [peer["gpu"] for peer in infos.values() if peer["host"] == info["host"]]
+            info["links"], info["paths"] = links.survey(info["gpu"], info["links"], gpus)
             if topology.spans_hosts([list(infos.values())]):
                 info["fabric"] = fabric.fabric_of(self._local[position])
             return info
@@ -187,7 +189,7 @@ class Connection:
 
     def _describe(self, position: int) -> RankInfo:
         device = self._local[position]
-        gpu, sms, links = devices.describe(device)
+        gpu, sms, links_by_cuda = devices.describe(device)
         try:
             pool, pool_obstacle = devices.memory_pool(device), None
         except CommError as error:
@@ -200,10 +202,11 @@ class Connection:
             address_space=peers.ADDRESS_SPACE,
             gpu=gpu,
             sms=sms,
-            links=links,
+            links=links_by_cuda,
+            paths={},
             pool=pool,
             pool_obstacle=pool_obstacle,
-            disables_peer_access=os.environ.get("NCCL_P2P_DISABLE", "0") != "0",
+            peer_policy=nccl.peer_policy(),
         )
 
     def _drain(self, gives_up: Callable[[], bool] = lambda: False) -> bool:
@@ -232,10 +235,3 @@ class HopConnections:
     def close(self) -> None:
         self.outer.close()
         self.inner.close()
-
-
-def with_hidden_links(info: RankInfo, infos: Iterable[RankInfo]) -> RankInfo:
-    """Adds the links to the GPUs of the same host that CUDA_VISIBLE_DEVICES hides."""
-    hidden = {peer["gpu"] for peer in infos if peer["host"] == info["host"]} - info["links"].keys()
-    links = {gpu: link for gpu in hidden if (link := nvml.link_between(info["gpu"], gpu))}
-    return {**info, "links": info["links"] | links}

@@ -48,7 +48,7 @@ def cuda_name(version: int) -> str:
 
 
 def describe(device: Any) -> tuple[str, int, dict[str, str]]:
-    """The GPU's bus id, its SMs, and its link to each GPU that this process can see."""
+    """The GPU's bus id, its SMs, and CUDA's view of its link to each GPU that it can see."""
     built, driver = library().CUDA_VERSION, driver_version() or 0
     # Kernels run on any driver of their major version, and the library needs 12.8's functions.
     if driver < (needed := max(built // 1000 * 1000, 12080)):

@@ -20,6 +20,7 @@ from jax_moe_comm._runtime.spec import GroupSpec
 # A compiled program can outlive its Group, so only close() ends a connection.
 _connections: dict[GroupSpec, Connection] = {}
 _reasons_given: set[str] = set()
+_latest_reasons: dict[GroupSpec, str] = {}
 
 
 def available_transports() -> tuple[str, ...]:
@@ -50,7 +51,9 @@ def _join_hops(spec: GroupSpec) -> tuple[Team, Connection | HopConnections | Non
     except PeerAbsentError:
         raise
     except CommError as error:
-        _warn_once("sending tokens to each rank separately, on its 'xla' transport", str(error))
+        _fall_back(
+            spec, "sending tokens to each rank separately, on its 'xla' transport", str(error)
+        )
         return _portable(spec), None
     if domain_size == spec.size:
         return _join_flat(spec)
@@ -84,13 +87,21 @@ def find_domain_size(spec: GroupSpec) -> int:
     return topology.domain_size(hosts[spec.teams()].tolist())
 
 
+def reason_for_fallback(spec: GroupSpec) -> str | None:
+    """Why "auto" last settled for a slower transport for this group, or for one of its hops."""
+    return _latest_reasons.get(spec)
+
+
 def _portable(spec: GroupSpec) -> Team:
     return Team(spec.axes, spec.size, ("xla",), spec.key, stride=spec.stride)
 
 
+def _has_gpus(spec: GroupSpec) -> bool:
+    return any(device.platform == "gpu" for device in spec.devices)
+
+
 def _join_flat(spec: GroupSpec) -> tuple[Team, Connection | None]:
-    on_gpus = any(device.platform == "gpu" for device in spec.devices)
-    if spec.transport == "xla" or (spec.transport == "auto" and not on_gpus):
+    if spec.transport == "xla" or (spec.transport == "auto" and not _has_gpus(spec)):
         return _portable(spec), None
     try:
         team, connection = _connect(spec)
@@ -99,15 +110,17 @@ def _join_flat(spec: GroupSpec) -> tuple[Team, Connection | None]:
     except CommError as error:
         if spec.transport != "auto":
             raise CommError(f"transport={spec.transport!r} cannot work here: {error}") from error
-        _warn_once("using its slower 'xla' transport on GPUs", str(error))
+        _fall_back(spec, "using its slower 'xla' transport on GPUs", str(error))
         return _portable(spec), None
     if spec.transport == "auto" and connection and "direct" not in team.transports:
         reason = str(topology.obstacle("direct", connection.teams))
-        _warn_once("using its slower 'stream' transport on GPUs", reason)
+        _fall_back(spec, "using its slower 'stream' transport on GPUs", reason)
     return team, connection
 
 
-def _warn_once(fallback: str, reason: str) -> None:
+def _fall_back(spec: GroupSpec, fallback: str, reason: str) -> None:
+    """Warns once of each reason."""
+    _latest_reasons[dataclasses.replace(spec, hop=None)] = reason
     if reason in _reasons_given:
         return
     _reasons_given.add(reason)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from jax_moe_comm._errors import CommError
+from jax_moe_comm._runtime import nccl
 
 
 class RankInfo(TypedDict):
@@ -19,11 +20,12 @@ class RankInfo(TypedDict):
     address_space: str
     gpu: str
     sms: int
-    # To each GPU that CUDA or NVML tells its process of: "self", "nvlink", "pcie" or "none".
+    # To the mesh's GPUs on its host, where known: "self", "nvlink", "pcie" or "none".
     links: dict[str, str]
+    paths: dict[str, str]  # To the same GPUs, where known, by NCCL's names such as "PXB".
     pool: tuple[int, int]  # The address and size of XLA's memory; zeros if peers cannot map it.
     pool_obstacle: str | None  # Why they cannot.
-    disables_peer_access: bool  # By NCCL_P2P_DISABLE.
+    peer_policy: nccl.PeerPolicy
 
 
 Teams = Sequence[Sequence[RankInfo]]
@@ -59,14 +61,13 @@ def domain_size(teams: Sequence[Sequence[str]]) -> int:
 
 def transports_among(asked: str, teams: Teams) -> tuple[str, ...]:
     """The best native transport that `asked` allows and that can work. Raises if none can."""
-    if asked == "auto" and any(
-        info["disables_peer_access"] and len(team) > 1 for team in teams for info in team
-    ):
-        raise CommError("NCCL_P2P_DISABLE is set, and the kernels need peer access")
     obstacles = {name: obstacle(name, teams) for name in candidates(asked)}
-    if usable := tuple(name for name, reason in obstacles.items() if reason is None):
-        return usable[:1]
-    raise CommError([*obstacles.values()][-1])
+    usable = tuple(name for name, reason in obstacles.items() if reason is None)
+    if not usable:
+        raise CommError([*obstacles.values()][-1])
+    if asked == "auto" and (objection := next(filter(None, _objections_of_nccl(teams)), None)):
+        raise CommError(objection)
+    return usable[:1]
 
 
 def keeps_lines_whole(teams: Teams) -> bool:
@@ -108,6 +109,17 @@ def obstacle(transport: str, teams: Teams) -> str | None:
 
 def spans_hosts(teams: Teams) -> bool:
     return any(info["host"] != team[0]["host"] for team in teams for info in team)
+
+
+def _objections_of_nccl(teams: Teams) -> Iterator[str | None]:
+    """For teams that have no obstacle, and so are in one fabric if they span hosts."""
+    for team in (team for team in teams if len(team) > 1):
+        for info in team:
+            gpus_on_host = len({peer["gpu"] for peer in team if peer["host"] == info["host"]})
+            for peer in team:
+                path = info["paths"].get(peer["gpu"]) if peer["host"] == info["host"] else "NVL"
+                pair = f"GPUs {info['gpu']} and {peer['gpu']}"
+                yield nccl.objection(info["peer_policy"], path, gpus_on_host, pair)
 
 
 def _share_a_fabric(*infos: RankInfo) -> bool:

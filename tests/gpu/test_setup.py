@@ -2,12 +2,14 @@
 
 import re
 import time
+import warnings
 
 import jax
 import numpy as np
 import pytest
 
 import jax_moe_comm as moe
+from jax_moe_comm._runtime import selection
 
 import rigs
 from cases import assert_same, by_rank
@@ -122,9 +124,32 @@ def test_nvml_knows_a_gpu_by_the_name_that_cuda_gives_it(gpu):
         "name, handle = devices.describe(jax.devices()[0])[0], ctypes.c_void_p()\n"
         "find = nvml._library().nvmlDeviceGetHandleByPciBusId_v2\n"
         "print('found:', find(name.encode(), ctypes.byref(handle)) == 0)\n"
-        "print('unknown:', nvml.link_between(name, 'FFFF:FF:1F.0'))"
+        "print('unknown:', nvml.link_between(name, 'FFFF:FF:1F.0'))\n"
+        "print('path:', nvml.pci_path(name, name))"
     )
-    assert "found: True\nunknown: None" in rigs.run_alone("-c", code, **NO_POOL)
+    output = rigs.run_alone("-c", code, **NO_POOL)
+    # NVML does not document the path from a GPU to itself, but asking shows that the call exists.
+    assert re.search(r"found: True\nunknown: None\npath: (None|PIX|PXB|PHB|SYS)\n", output)
+
+
+@pytest.mark.rigs("processes-direct")
+def test_auto_honours_the_level_of_nccl_in_any_process(rig):
+    def job(world):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            patch.setattr(selection, "_reasons_given", set())
+            patch.setenv("NCCL_P2P_LEVEL", ["SYS", "LOC"][world.process])
+            with (
+                moe.Group(world.mesh(), "ep", timeout=26) as auto,
+                world.group(world.mesh(), timeout=26) as named,
+            ):
+                return auto.transports, named.transports, [str(one.message) for one in caught]
+
+    for auto, named, warned in rig.run_each(job, 2):
+        assert (auto, named) == (("xla",), ("direct",))
+        assert sum("because NCCL_P2P_LEVEL=LOC is set" in text for text in warned) == 1
 
 
 def test_xla_on_gpus_warns_once(gpu):
