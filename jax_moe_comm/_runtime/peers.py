@@ -29,7 +29,10 @@ class Member(NamedTuple):
 
 
 class PeerMappings:
-    """The sockets between the processes of a team stay open, because XLA's pool may grow."""
+    """Handles go straight to this process's ranks, and to those of others through sockets.
+
+    The sockets stay open, because XLA's pool may grow.
+    """
 
     def __init__(self, members: list[Member]) -> None:
         self._members = members
@@ -37,6 +40,7 @@ class PeerMappings:
         self._incoming: list[socket.socket] = []
         self._workspaces: dict[int, int] = {}  # Descriptors, by position.
         self._sending = threading.Lock()
+        self._mapping = threading.Lock()  # Never held while waiting for another process.
         self._error: str | None = None
         self._server = threading.Thread(target=self._serve, name="jax_moe_comm peers", daemon=True)
 
@@ -52,6 +56,8 @@ class PeerMappings:
     def close(self) -> None:
         for member in self._members:
             member.endpoint.set_pool_sharer(None)
+        with self._mapping:  # One of XLA's threads may still be sharing its pool.
+            self._members = []
         for connection in self._incoming:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -62,20 +68,26 @@ class PeerMappings:
         self._close_workspace_descriptors()
 
     def _open_sockets(self, bootstrap: Bootstrap) -> None:
+        others = {peer["process"] for member in self._members for peer in member.team}
+        others.discard(bootstrap.process)
         listeners: list[handles.Listener] = []
 
-        def listen() -> handles.Address:
+        def listen() -> handles.Address | None:
+            if not others:
+                return None
             listeners.append(handles.Listener(cleanup))
             return listeners[0].address
 
         def call() -> None:
-            for process in {peer["process"] for member in self._members for peer in member.team}:
+            for process in others:
                 self._outgoing[process] = handles.connect(addresses[process])
 
         def answer() -> None:
-            self._incoming = listeners[0].accept()
-            self._server.start()
+            if others:
+                self._incoming = listeners[0].accept()
+                self._server.start()
 
+        # A process whose teams are all its own still takes part, as others of the mesh may differ.
         with contextlib.ExitStack() as cleanup:
             addresses = bootstrap.run_everywhere(listen)
             bootstrap.run_everywhere(call)
@@ -107,20 +119,24 @@ class PeerMappings:
         with self._sending, contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor)
             for process in {peer["process"] for peer in member.team}:
-                # Nothing is sent after an error, since a late reply could be taken for the next.
-                self._error = self._error or self._request(process, message, descriptor)
+                if self._error:  # Nothing more is sent, as a late reply could pass for the next.
+                    break
+                if process == member.info["process"]:
+                    error = self._accept(descriptor, **message)
+                else:
+                    error = self._request(process, message, descriptor)
+                self._error = error and f"process {process} could not map a peer's memory: {error}"
         if self._error:
             raise CommError(self._error)
 
     def _request(self, process: int, message: dict[str, Any], descriptor: int) -> str | None:
         try:
             handles.send(self._outgoing[process], message, [descriptor])
-            error = handles.receive(self._outgoing[process])[0]
+            return handles.receive(self._outgoing[process])[0]
         except ConnectionError:  # A process that has gone needs no mapping. The next call says so.
             return None
-        except OSError as failure:
-            error = str(failure)
-        return error and f"process {process} could not map a peer's memory: {error}"
+        except OSError as error:
+            return str(error)
 
     def _serve(self) -> None:
         with selectors.DefaultSelector() as selector:
@@ -129,29 +145,36 @@ class PeerMappings:
             while selector.get_map():
                 for key, _ in selector.select():
                     try:
-                        message, descriptors = handles.receive(key.data)
-                        handles.send(key.data, self._accept(descriptors, **message))
+                        handles.send(key.data, self._reply_to(*handles.receive(key.data)))
                     except OSError:
                         selector.unregister(key.data)
 
-    def _accept(self, descriptors: list[int], kind: str, position: int, **part: int) -> str | None:
-        """Returns what went wrong, if anything did."""
+    def _reply_to(self, message: dict[str, Any], descriptors: list[int]) -> str | None:
         if not descriptors:
             return "it has too many open files to receive a handle"
         (descriptor,) = descriptors
-        if kind == "workspace":
-            self._workspaces[position] = descriptor
-            return None
         try:
+            return self._accept(descriptor, **message)
+        finally:
+            os.close(descriptor)
+
+    def _accept(self, descriptor: int, kind: str, position: int, **part: int) -> str | None:
+        """Returns what went wrong, if anything did. The caller closes the descriptor."""
+        try:
+            if kind == "workspace":
+                self._workspaces[position] = os.dup(descriptor)
+            else:
+                self._map_allocation(descriptor, position, **part)
+        except (RuntimeError, OSError) as error:
+            return str(error)
+        return None
+
+    def _map_allocation(self, descriptor: int, position: int, offset: int, size: int) -> None:
+        with self._mapping:
             for member in self._members:
                 for rank, peer in enumerate(member.team):
                     if peer["position"] == position:
-                        member.endpoint.map_pool(rank, descriptor, part["offset"], part["size"])
-        except RuntimeError as error:
-            return str(error)
-        finally:
-            os.close(descriptor)
-        return None
+                        member.endpoint.map_pool(rank, descriptor, offset, size)
 
     def _close_workspace_descriptors(self) -> None:
         while self._workspaces:
