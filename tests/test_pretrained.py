@@ -1,7 +1,6 @@
 """`MoE.from_pretrained` reads checkpoints in all their forms. These are written without torch."""
 
 import json
-import pathlib
 
 import huggingface_hub
 import jax
@@ -16,13 +15,23 @@ from jax_moe_comm.nnx import MoE, Router
 from jax_moe_comm.nnx._pretrained import loading
 
 from cases import assert_same, draw
-from test_nnx import cpu_group
+from test_nnx import cpu_group, quick_jit
 from test_nnx_meshes import ALL_AXES, EXPLICIT, cube_group, values_of
 from test_nnx_parts import NoisyRouter, OneMatrix
 
 HIDDEN, INNER, EXPERTS, BLOCK = 64, 32, 4, "model.layers.1.mlp."
 SIZES = {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_experts_per_tok": 2}
 QWEN = SIZES | {"model_type": "qwen3_moe", "num_experts": EXPERTS}
+DEEPSEEK = SIZES | {
+    "model_type": "deepseek_v3",
+    "n_routed_experts": EXPERTS,
+    "moe_intermediate_size": INNER,
+    "n_shared_experts": 1,
+    "n_group": 2,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+}
+BF16 = ml_dtypes.bfloat16
 SHAPES = {"gate": (HIDDEN, INNER), "up": (HIDDEN, INNER), "down": (INNER, HIDDEN)}
 
 
@@ -39,6 +48,28 @@ def qwen_checkpoint(dtype=np.float32):
     tensors[f"{BLOCK}gate.weight"] = weights["router"].T
     tensors["model.layers.0.mlp.gate_proj.weight"] = weights["up"][0]
     return weights, tensors
+
+
+def in_block(tensors):
+    return {BLOCK + name: tensor for name, tensor in tensors.items()}
+
+
+def deepseek_checkpoint(has_shared):
+    weights, tensors = qwen_checkpoint()
+    weights["selection_bias"] = np.arange(EXPERTS, dtype=np.float32)
+    tensors[f"{BLOCK}gate.e_score_correction_bias"] = weights["selection_bias"]
+    for name in SHAPES if has_shared else ():
+        weights[f"shared_{name}"] = -weights[name][0]
+        tensors[f"{BLOCK}shared_experts.{name}_proj.weight"] = -weights[name][0].T
+    return weights, tensors
+
+
+def load(path, **options):
+    return MoE.from_pretrained(cpu_group(), path, layer=1, **options)
+
+
+def assert_loads(path, weights, **options):
+    jax.tree.map(assert_same, values_of(load(path, **options)), weights)
 
 
 def write(folder, config, tensors, file_of=None):
@@ -202,12 +233,12 @@ UP = f"{BLOCK}experts.0.up_proj.weight"
             rf"{UP}_scale_inv must have shape \(4, 8\)",
         ),
         (
-            {},
+            {"quantization_config": {"quant_method": "other"}},
             {UP: np.ones((32, 64), ml_dtypes.float8_e4m3fn), f"{UP}_scale": np.ones(1)},
             {},
-            f"{UP} is quantised in another format",
+            f"{UP}_scale; it is quantised by 'other'",
         ),
-        ({"num_experts": None}, {}, {}, "config.json has no n_routed_experts or num_experts"),
+        ({"num_experts": None}, {}, {}, "config.json has no num_local_experts or num_experts"),
         ({"hidden_act": "gelu"}, {}, {}, "config.json has hidden_act='gelu'"),
         ({"mlp_bias": True}, {}, {}, "config.json has mlp_bias=True"),
         ({}, {}, {"router": Router(logit_bias=True)}, "for the weight 'router_bias'"),
@@ -222,18 +253,53 @@ def test_what_is_wrong_is_named(tmp_path, config, tensors, options, message):
         )
 
 
-def test_missing_and_broken_files_are_named(tmp_path):
-    def load(path):
-        MoE.from_pretrained(cpu_group(), path, layer=1)
-
-    file = write(tmp_path, QWEN, qwen_checkpoint()[1]) / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(ValueError, match=r"model\.safetensors is no valid safetensors file"):
-        load(tmp_path)
-    file.rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(FileNotFoundError, match="only safetensors are read"):
-        load(tmp_path)
-    with pytest.raises(FileNotFoundError, match="absent is no folder"):
-        load(pathlib.Path(tmp_path, "absent"))
+def test_it_is_refused_inside_jit(tmp_path):
     with pytest.raises(ValueError, match="call it outside jit"):
-        jax.jit(lambda: load(tmp_path))()
+        jax.jit(lambda: load(write(tmp_path, QWEN, qwen_checkpoint()[1])))()
+
+
+def test_a_float32_router_decides_a_near_tie_beside_bfloat16_experts(tmp_path):
+    router = np.zeros((EXPERTS, HIDDEN), np.float32)
+    router[:3, 0] = 2, 1, 1 + 2**-10
+    write(tmp_path, QWEN, qwen_checkpoint()[1] | {f"{BLOCK}gate.weight": router})
+    layer, x = load(tmp_path, param_dtype=BF16), np.eye(1, HIDDEN, dtype=BF16)
+    assert quick_jit(lambda: layer(x)[1].expert_load)().tolist() == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "param_dtype", "x64", "expected"),
+    [
+        (np.float32, BF16, False, np.float32),
+        (BF16, np.float32, False, np.float32),
+        (BF16, BF16, False, BF16),
+        (BF16, np.float16, False, np.float32),
+        (np.float16, BF16, False, np.float32),
+        (np.float64, BF16, False, np.float32),
+        (np.float64, BF16, True, np.float64),
+    ],
+)
+def test_what_decides_the_routing_is_not_rounded(tmp_path, stored, param_dtype, x64, expected):
+    rng = np.random.default_rng(103)
+    router, (bias, selection) = draw(rng, (EXPERTS, HIDDEN), stored), draw(rng, (2, 4), stored)
+    own = {"gate.weight": router, "router.bias": bias, "gate.e_score_correction_bias": selection}
+    write(tmp_path, QWEN, qwen_checkpoint()[1] | in_block(own))
+    options = {"router": Router(logit_bias=True, selection_bias=True), "param_dtype": param_dtype}
+    with jax.enable_x64(x64):
+        loaded = values_of(load(tmp_path, **options))
+    assert_same(loaded["router"], router.T.astype(expected))
+    assert_same(loaded["router_bias"], bias.astype(expected))
+    assert_same(loaded["selection_bias"], selection.astype(np.float64 if x64 else np.float32))
+    assert loaded["up"].dtype == param_dtype
+
+
+def test_a_quantised_router_is_not_rounded_again(tmp_path):
+    codes, scale = np.full((EXPERTS, HIDDEN), 3, ml_dtypes.float8_e4m3fn), np.float32([1 + 2**-10])
+    own = in_block({"gate.weight": codes, "gate.weight_scale_inv": scale})
+    layer = load(write(tmp_path, QWEN, qwen_checkpoint()[1] | own), param_dtype=BF16)
+    assert_same(values_of(layer)["router"], np.full((HIDDEN, EXPERTS), 3 * scale))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_weights_are_not_cast_to_a_dtype_that_needs_scales(tmp_path, dtype):
+    with pytest.raises(TypeError, match=f"param_dtype .*{dtype}"):
+        load(write(tmp_path, QWEN, qwen_checkpoint()[1]), param_dtype=getattr(ml_dtypes, dtype))

@@ -1,6 +1,7 @@
 """Each model type gives the output and the gradients of its block in transformers."""
 
 import functools
+import json
 
 import jax
 import numpy as np
@@ -52,10 +53,7 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
-@pytest.mark.parametrize("model_type", CONFIGS)
-def test_it_matches_transformers(model_type, tmp_path):
-    rng = np.random.default_rng(110)
-    config = transformers.AutoConfig.for_model(model_type, **COMMON | CONFIGS[model_type])
+def model_and_block(rng, config):
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     children = dict(model.model.layers[1].named_children())
     (block,) = (
@@ -63,6 +61,14 @@ def test_it_matches_transformers(model_type, tmp_path):
     )
     drawn = {name: draw(rng, value.shape) / 4 for name, value in block.state_dict().items()}
     block.load_state_dict({name: torch.tensor(value) for name, value in drawn.items()})
+    return model, block
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_it_matches_transformers(model_type, tmp_path):
+    rng = np.random.default_rng(110)
+    config = transformers.AutoConfig.for_model(model_type, **COMMON | CONFIGS[model_type])
+    model, block = model_and_block(rng, config)
 
     def saved_and_loaded(name, **options):
         model.save_pretrained(tmp_path / name, **options)
@@ -90,6 +96,30 @@ def test_it_matches_transformers(model_type, tmp_path):
         parameter.data = parameter.grad
     expected = nnx.state(saved_and_loaded("gradients"), nnx.Param)
     jax.tree.map(check, nnx.state(d_layer, nnx.Param), jax.device_get(expected))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("mixtral", {"hidden_act": "swish", "moe_intermediate_size": 5, "norm_topk_prob": False}),
+        ("qwen3_moe", {"num_experts": 4, "num_local_experts": 8}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 0}),
+        ("deepseek_v3", {"n_shared_experts": 0, "num_local_experts": 16}),
+        ("gpt_oss", {"experts_per_token": 2, "swiglu_alpha": 1.0, "num_experts": 4}),
+        ("llama4_text", {"router_jitter_noise": 0.5}),
+        ("nemotron_h", {"moe_shared_expert_intermediate_size": 0, "hidden_act": "gelu"}),
+    ],
+)
+def test_an_unusual_config_means_what_it_does_there(model_type, keys, tmp_path):
+    rng, keys = np.random.default_rng(112), COMMON | CONFIGS[model_type] | keys
+    model, block = model_and_block(rng, transformers.AutoConfig.for_model(model_type, **keys))
+    model.save_pretrained(tmp_path)
+    # Saving has merged each alias into its key.
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"model_type": model_type}))
+    layer, x = MoE.from_pretrained(cpu_group(), tmp_path, layer=1), draw(rng, (1, 8, HIDDEN))
+    theirs = first(block(torch.tensor(x))).reshape(x.shape).detach().numpy()
+    assert_close(np.asarray(quick_jit(lambda: layer(x)[0])()), theirs, tolerance=1e-4)
 
 
 def test_the_balance_loss_is_theirs_divided_by_top_k(tmp_path):

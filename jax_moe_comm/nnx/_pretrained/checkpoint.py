@@ -1,18 +1,21 @@
-"""The files of a checkpoint, and the tensors in them, dequantised."""
+"""The tensors of a checkpoint, dequantised."""
 
 import dataclasses
 import functools
 import json
 import os
 import pathlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import safetensors
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+
+from jax_moe_comm import _checks
+from jax_moe_comm.nnx._pretrained import files
+from jax_moe_comm.nnx._pretrained.config import Config
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _DTYPES = {
@@ -27,12 +30,15 @@ _DTYPES = {
 }
 _MXFP4_BLOCK = 32
 
+_StoredTensors = dict[str, tuple[str, list[int], np.ndarray]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """A tensor of real numbers that has not been read yet."""
 
     shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # Of what `read` gives.
     # Reads all of it, given `...`, or else one index of its first dimension.
     read: Callable[[Any], np.ndarray]
 
@@ -40,29 +46,55 @@ class Tensor:
 class Checkpoint:
     """A file is opened, or downloaded, only when one of its tensors is asked for."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
-        self._tensors_in = functools.cache(lambda name: _map_tensors(self._file(name)))
-        self.config: dict[str, Any] = json.loads(self._file("config.json").read_bytes())
+    def __init__(self, path: str | os.PathLike[str], layer: int) -> None:
+        self.path = os.path.expanduser(path)
+        self.config = Config(files.fetch(self.path, "config.json"), layer)
+        self._opened: dict[str, _StoredTensors] = {}
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
         """The name of the file that holds each stored tensor."""
+        index = files.fetch_if_present(self.path, _INDEX)
+        if self.config.weights_file not in (None, _INDEX if index else _SINGLE_FILE):
+            raise ValueError(
+                f"{self.config.file} has transformers_weights={self.config.weights_file!r}, but "
+                f"{_INDEX if index else _SINGLE_FILE} would be read"
+            )
+        if index:
+            return self._files_by_index(index)
         try:
             return dict.fromkeys(self._tensors_in(_SINGLE_FILE), _SINGLE_FILE)
-        except FileNotFoundError:
-            pass
-        try:
-            return json.loads(self._file(_INDEX).read_bytes())["weight_map"]
         except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"{self.path} has neither {_SINGLE_FILE} nor {_INDEX}; only safetensors are read"
             ) from error
 
+    def _files_by_index(self, index: pathlib.Path) -> dict[str, str]:
+        by_tensor = files.read_json_object(index).get("weight_map")
+        if not isinstance(by_tensor, dict) or not by_tensor:
+            raise ValueError(f"{index} has no weight_map that gives each tensor's file")
+        for name, file in by_tensor.items():
+            if not isinstance(file, str) or not file:
+                raise ValueError(f"{index} must give a file's name for {name}, but gives {file!r}")
+        # Some tools write an index for a single file too, and then the two agree.
+        is_listed = _SINGLE_FILE in by_tensor.values()
+        if not is_listed and files.fetch_if_present(self.path, _SINGLE_FILE):
+            raise ValueError(
+                f"{self.path} has both {_SINGLE_FILE} and {_INDEX}, which lists other files: "
+                "remove the one that is stale"
+            )
+        return by_tensor
+
     @property
-    def names(self) -> list[str]:
-        """Those of the stored tensors, but an MXFP4 tensor's as `tensor` takes it."""
-        return [name.removesuffix("_blocks") for name in self._files]
+    def names(self) -> Collection[str]:
+        """Those of the stored tensors."""
+        return self._files.keys()
+
+    def parts_of(self, name: str) -> list[str]:
+        """The stored tensors that `tensor(name)` either accounts for or refuses."""
+        if f"{name}_blocks" in self._files:
+            return [f"{name}_blocks", f"{name}_scales"]
+        return [name, *self._fp8_scales_of(name)]
 
     def tensor(self, name: str) -> Tensor:
         if f"{name}_blocks" in self._files:
@@ -70,21 +102,45 @@ class Checkpoint:
         values = self._stored(name)
         if values.dtype.itemsize == 1:
             return self._from_fp8(name, values)
-        return Tensor(values.shape, values.__getitem__)
+        if scales := self._fp8_scales_of(name):
+            raise ValueError(
+                f"{name} is {values.dtype} and so takes no scales, but {self.path} has "
+                f"{listed(scales)}"
+            )
+        return Tensor(values.shape, values.dtype, values.__getitem__)
+
+    def check_index_is_complete(self, prefix: str) -> None:
+        """An index can hide a tensor. That shows only in the files that were opened anyway."""
+        for file, tensors in self._opened.items():
+            if hidden := [
+                n for n in tensors if n.startswith(prefix) and self._files.get(n) != file
+            ]:
+                raise ValueError(
+                    f"{file} of {self.path} has tensors that {_INDEX} does not list in that file: "
+                    f"{listed(hidden)}"
+                )
 
     def missing(self, name: str) -> ValueError:
-        method = self._quantization().get("quant_method")
+        return ValueError(f"{self.path} has no tensor {name}{self.quantization_hint}")
+
+    @property
+    def quantization_hint(self) -> str:
+        method = self.config.quantization.get("quant_method")
         hint = f"; it is quantised by {method!r}, and only block-fp8 and MXFP4 are read"
-        is_known = method in (None, "fp8", "mxfp4")
-        return ValueError(f"{self.path} has no tensor {name}{'' if is_known else hint}")
+        return "" if method in (None, "fp8", "mxfp4") else hint
+
+    def _fp8_scales_of(self, name: str) -> list[str]:
+        """Those of a matrix's inputs only serve an fp8 matmul, so dequantising needs none."""
+        stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+        scales = f"{name}_scale_inv", f"{stem}input_scale", f"{stem}activation_scale"
+        return [scale for scale in scales if scale in self._files]
 
     def _from_fp8(self, name: str, values: np.ndarray) -> Tensor:
         """Each block of a matrix has a scale. Those at the edges may be cut short."""
         scale_name = f"{name}_scale_inv"
-        if values.dtype == np.uint8 or f"{name}_scale" in self._files:
+        if values.dtype == np.uint8 or values.ndim < 2:
             raise ValueError(f"{name} is quantised in another format than block-fp8 and MXFP4")
-        scales, quantization = self._stored(scale_name), self._quantization()
-        block = tuple(quantization.get("weight_block_size") or values.shape[-2:])
+        scales, block = self._stored(scale_name), self._fp8_block() or values.shape[-2:]
         grid = tuple(-(-size // step) for size, step in zip(values.shape[-2:], block, strict=True))
         if scales.size == 1 and grid == (1, 1):
             scales = scales.reshape(*values.shape[:-2], 1, 1)
@@ -97,7 +153,14 @@ class Checkpoint:
             factors = scales[index].astype(np.float32).repeat(block[1], -1).repeat(block[0], -2)
             return matrix * factors[..., : matrix.shape[-2], : matrix.shape[-1]]
 
-        return Tensor(values.shape, read)
+        return Tensor(values.shape, np.dtype(np.float32), read)
+
+    def _fp8_block(self) -> tuple[int, ...]:
+        label = f"weight_block_size in {self.config.file}"
+        block = self.config.quantization.get("weight_block_size") or []
+        if not isinstance(block, list) or len(block) not in (0, 2):
+            raise ValueError(f"{label} must be a list of two sizes, but is {block!r}")
+        return tuple(_checks.integer(label, size, 1) for size in block)
 
     def _from_mxfp4(self, name: str) -> Tensor:
         """The matrices are stored transposed, in blocks of 32 values that share a power of two."""
@@ -117,35 +180,25 @@ class Checkpoint:
             return values.reshape(*values.shape[:-3], -1).swapaxes(-1, -2)
 
         experts, outputs, groups, _ = blocks.shape
-        return Tensor((experts, groups * _MXFP4_BLOCK, outputs), read)
-
-    def _quantization(self) -> dict[str, Any]:
-        levels = self.config, self.config.get("text_config") or {}
-        return next(filter(None, (level.get("quantization_config") for level in levels)), {})
+        return Tensor((experts, groups * _MXFP4_BLOCK, outputs), np.dtype(np.float32), read)
 
     def _stored(self, name: str) -> np.ndarray:
-        if name not in self._files or name not in self._tensors_in(self._files[name]):
+        if name not in self._files:
             raise self.missing(name)
-        dtype, shape, data = self._tensors_in(self._files[name])[name]
+        if name not in (tensors := self._tensors_in(self._files[name])):
+            raise self.missing(f"{name} in {self._files[name]}, where {_INDEX} lists it")
+        dtype, shape, data = tensors[name]
         if dtype not in _DTYPES:
             raise ValueError(f"{name} must have one of the dtypes {list(_DTYPES)}, but has {dtype}")
         return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
 
-    def _file(self, name: str) -> pathlib.Path:
-        if os.path.isdir(self.path):
-            return pathlib.Path(self.path, name).resolve(strict=True)
-        try:
-            return pathlib.Path(huggingface_hub.hf_hub_download(self.path, name))
-        except HFValidationError as error:
-            raise FileNotFoundError(f"{self.path} is no folder and no repository name") from error
-        except LocalEntryNotFoundError as error:  # Without a network. It is a FileNotFoundError.
-            error.add_note(f"{self.path} is no folder, so it was taken for a repository")
-            raise
-        except EntryNotFoundError as error:
-            raise FileNotFoundError(f"{self.path} has no file {name}") from error
+    def _tensors_in(self, file: str) -> _StoredTensors:
+        if file not in self._opened:
+            self._opened[file] = _map_tensors(files.fetch(self.path, file))
+        return self._opened[file]
 
 
-def _map_tensors(file: pathlib.Path) -> dict[str, tuple[str, list[int], np.ndarray]]:
+def _map_tensors(file: pathlib.Path) -> _StoredTensors:
     """The dtype, the shape and the memory-mapped bytes of each tensor.
 
     safetensors validates the file, but cannot give float8 to NumPy, so the bytes are mapped here.
@@ -168,3 +221,14 @@ def _map_tensors(file: pathlib.Path) -> dict[str, tuple[str, list[int], np.ndarr
 def check_shape(name: str, shape: tuple[int, ...], needed: tuple[int, ...]) -> None:
     if shape != needed:
         raise ValueError(f"{name} must have shape {needed} to fit the layer, but has {shape}")
+
+
+def listed(names: Iterable[str]) -> str:
+    """A block can have thousands of tensors, so those that differ only in numbers are counted."""
+    by_kind: dict[str, list[str]] = {}
+    for name in sorted(names):
+        by_kind.setdefault(re.sub(r"\.\d+\.", ".", name), []).append(name)
+    return ", ".join(
+        first + (f" (and {len(others)} more like it)" if others else "")
+        for first, *others in by_kind.values()
+    )

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from jax_moe_comm.nnx._experts import ClampedSwiGLU, SharedExperts, SquaredReLU
+from jax_moe_comm.nnx._experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm.nnx._pretrained.config import Config
 from jax_moe_comm.nnx._routers import Router
 
-Options = dict[str, Any]
+# Gives one argument of the layer.
+Argument = Callable[[Config], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,101 +27,127 @@ class Source:
     part: Literal["first half", "second half", "even", "odd"] | None = None
 
 
-class Config:
-    """The keys of config.json."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._values.get(key, default)
-
-    def normalizes(self, default: bool) -> bool:
-        """transformers takes a null for False, and an absent key for the model's default."""
-        return bool(self.get("norm_topk_prob", default))
-
-    def require(self, *synonyms: str) -> Any:
-        for key in synonyms:
-            if self.get(key) is not None:
-                return self._values[key]
-        raise ValueError(f"config.json has no {' or '.join(synonyms)}")
-
-
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """How a model type differs from the layer's defaults, and from the usual names of tensors.
+    """How a model type differs from the usual arguments, and from the usual names of tensors.
 
     Attributes:
-      options: gives the layer's arguments, apart from its sizes.
+      own_arguments: adds to _USUAL_ARGUMENTS, or replaces its entries.
       sources: replaces entries of USUAL_SOURCES.
-      activation: the only one that the config may name.
     """
 
-    options: Callable[[Config], Options]
+    own_arguments: Mapping[str, Argument]
     sources: Mapping[str, list[Source]] = dataclasses.field(default_factory=dict)
-    activation: str = "silu"
 
-    def arguments(self, config: Config) -> Options:
-        activation = config.get("mlp_hidden_act", config.get("hidden_act", self.activation))
-        for key, value, known in [
-            ("hidden_act", activation, self.activation),
-            ("mlp_bias", config.get("mlp_bias", False), False),
-        ]:
-            if value != known:
-                raise ValueError(f"config.json has {key}={value!r}, but only {known!r} is built")
-        sizes = {
-            "hidden_size": config.require("hidden_size"),
-            "intermediate_size": config.require("moe_intermediate_size", "intermediate_size"),
-            "num_experts": config.require("n_routed_experts", "num_experts", "num_local_experts"),
-            "top_k": config.require("num_experts_per_tok", "experts_per_token"),
-        }
-        return sizes | self.options(config)
+    def arguments(self, config: Config, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys behind an argument that the caller gave are not read, so they may be absent."""
+        arguments = dict(options)
+        for name, read in {**_USUAL_ARGUMENTS, **self.own_arguments}.items():
+            if name not in options:
+                try:
+                    arguments[name] = read(config)
+                except (TypeError, ValueError) as error:
+                    error.add_note(f"Pass {name}= to decide this in the config's place")
+                    raise
+        return arguments
 
 
-def _qwen_with_shared_expert(config: Config, normalizes: bool) -> Options:
-    shared = config.require("shared_expert_intermediate_size")
-    return {
-        "normalize_top_k": config.normalizes(normalizes),
-        "shared_experts": SharedExperts(shared, gated=True) if shared else None,
-    }
+def _integer(*synonyms: str) -> Argument:
+    """Where a config has several of the keys, the first is the one that transformers obeys."""
+    return lambda config: config.integer(*synonyms)
 
 
-def _sigmoid_in_groups(config: Config, shared: int) -> Options:
-    router = Router(
+def _normalizes(default: bool) -> Argument:
+    return lambda config: config.flag("norm_topk_prob", default)
+
+
+def _shared(size: int, gated: bool = False) -> SharedExperts | None:
+    return SharedExperts(size, gated=gated) if size else None
+
+
+def _swiglu(config: Config) -> SwiGLU:
+    config.refuse_other_than("hidden_act", "silu", "swish")
+    config.refuse_other_than("mlp_bias", False)
+    if config.quantization.get("quant_method") == "fp8":
+        # The fp8 experts of transformers obey these whatever the model type, and no others do.
+        config.refuse_other_than("hidden_activation", "silu", "swish")
+        for key in ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "mlp_up_softcap"):
+            config.refuse_other_than(key)
+    return SwiGLU()
+
+
+def _squared_relu(config: Config) -> SquaredReLU:
+    config.refuse_other_than("mlp_hidden_act", "relu2")
+    config.refuse_other_than("mlp_bias", False)
+    return SquaredReLU()
+
+
+def _clamped_swiglu(config: Config) -> ClampedSwiGLU:
+    config.refuse_other_than("hidden_act", "silu", "swish")
+    limit, alpha = config.number("swiglu_limit", 7.0), config.number("swiglu_alpha", 1.702)
+    return ClampedSwiGLU(limit=limit, alpha=alpha)
+
+
+def _mixtral_router(config: Config) -> Router:
+    config.refuse_other_than("router_jitter_noise", 0)
+    return Router()
+
+
+def _sigmoid_in_groups(config: Config) -> Router:
+    # transformers skips these two, but the code that comes with DeepSeek's models obeys them.
+    config.refuse_other_than("scoring_func", "sigmoid")
+    config.refuse_other_than("topk_method", "noaux_tc")
+    has_groups = not (config.is_null("n_group") and config.is_null("topk_group"))
+    return Router(
         score="sigmoid",
-        num_groups=config.require("n_group"),
-        top_groups=config.require("topk_group"),
+        num_groups=config.integer("n_group") if has_groups else 1,
+        top_groups=config.integer("topk_group") if has_groups else None,
         selection_bias=True,
-        scale=config.require("routed_scaling_factor"),
+        scale=config.number("routed_scaling_factor"),
     )
-    return {
-        "router": router,
-        "normalize_top_k": config.normalizes(True),
-        "shared_experts": SharedExperts(shared) if shared else None,
-    }
 
 
-def _deepseek_v3(config: Config) -> Options:
-    shared = config.require("moe_intermediate_size") * config.require("n_shared_experts")
-    return _sigmoid_in_groups(config, shared)
+def _gpt_oss_top_k(config: Config) -> int:
+    """transformers skips OpenAI's key and takes 4, so by itself that key may only say the same."""
+    if config.get("num_experts_per_tok") is None:
+        config.refuse_other_than("experts_per_token", 4)
+    return config.integer("num_experts_per_tok", "experts_per_token")
 
 
-def _nemotron_h(config: Config) -> Options:
-    options = _sigmoid_in_groups(config, config.require("moe_shared_expert_intermediate_size"))
-    return options | {"experts": SquaredReLU(), "latent_size": config.get("moe_latent_size")}
+def _qwen_shared(config: Config) -> SharedExperts | None:
+    return _shared(config.count("shared_expert_intermediate_size"), gated=True)
 
 
-def _gpt_oss(config: Config) -> Options:
-    limit, alpha = config.get("swiglu_limit", 7.0), config.get("swiglu_alpha", 1.702)
-    return {"router": Router(logit_bias=True), "experts": ClampedSwiGLU(limit=limit, alpha=alpha)}
+def _deepseek_shared(config: Config) -> SharedExperts | None:
+    count = config.count("n_shared_experts")
+    return _shared(count and count * config.integer("moe_intermediate_size"))
 
 
-def _llama4(config: Config) -> Options:
-    return {
-        "router": Router(score="sigmoid", weight_inputs=True),
-        "normalize_top_k": False,
-        "shared_experts": SharedExperts(config.require("intermediate_size")),
-    }
+def _nemotron_shared(config: Config) -> SharedExperts:
+    """transformers always builds one, and gives it the dense layers' width if it has none."""
+    size = config.count("moe_shared_expert_intermediate_size")
+    return SharedExperts(size or config.integer("intermediate_size"))
+
+
+def _nemotron_latent_size(config: Config) -> int | None:
+    return None if config.get("moe_latent_size") is None else config.integer("moe_latent_size")
+
+
+_USUAL_ARGUMENTS: dict[str, Argument] = {
+    "hidden_size": _integer("hidden_size"),
+    "intermediate_size": _integer("intermediate_size"),
+    "num_experts": _integer("num_local_experts", "num_experts"),
+    "top_k": _integer("num_experts_per_tok"),
+    "experts": _swiglu,
+}
+_PREFERS_NUM_EXPERTS = {"num_experts": _integer("num_experts", "num_local_experts")}
+_HAS_DENSE_LAYERS = {"intermediate_size": _integer("moe_intermediate_size", "intermediate_size")}
+_QWEN_WITH_SHARED = _HAS_DENSE_LAYERS | _PREFERS_NUM_EXPERTS | {"shared_experts": _qwen_shared}
+_LIKE_DEEPSEEK = _HAS_DENSE_LAYERS | {
+    "num_experts": _integer("num_local_experts", "n_routed_experts"),
+    "router": _sigmoid_in_groups,
+    "normalize_top_k": _normalizes(True),
+}
 
 
 def _of_each_expert(*names: str) -> list[Source]:
@@ -163,15 +191,27 @@ USUAL_SOURCES = {
 BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
 
 MODELS = {
-    "mixtral": Model(lambda config: {}),
-    "granitemoe": Model(lambda config: {}),
-    "qwen2_moe": Model(lambda config: _qwen_with_shared_expert(config, normalizes=False)),
-    "qwen3_moe": Model(lambda config: {"normalize_top_k": config.normalizes(False)}),
-    "qwen3_next": Model(lambda config: _qwen_with_shared_expert(config, normalizes=True)),
-    "deepseek_v3": Model(_deepseek_v3),
-    "nemotron_h": Model(_nemotron_h, activation="relu2"),
+    "mixtral": Model(_PREFERS_NUM_EXPERTS | {"router": _mixtral_router}),
+    "granitemoe": Model({}),
+    "qwen2_moe": Model(_QWEN_WITH_SHARED | {"normalize_top_k": _normalizes(False)}),
+    "qwen3_moe": Model(_HAS_DENSE_LAYERS | {"normalize_top_k": _normalizes(False)}),
+    "qwen3_next": Model(_QWEN_WITH_SHARED | {"normalize_top_k": _normalizes(True)}),
+    "deepseek_v3": Model(_LIKE_DEEPSEEK | {"shared_experts": _deepseek_shared}),
+    "nemotron_h": Model(
+        {
+            **_LIKE_DEEPSEEK,
+            "experts": _squared_relu,
+            "shared_experts": _nemotron_shared,
+            "latent_size": _nemotron_latent_size,
+        }
+    ),
     "gpt_oss": Model(
-        _gpt_oss,
+        {
+            **_PREFERS_NUM_EXPERTS,
+            "top_k": _gpt_oss_top_k,
+            "router": lambda config: Router(logit_bias=True),
+            "experts": _clamped_swiglu,
+        },
         {
             "gate": [Source("experts.gate_up_proj", False, "even")],
             "up": [Source("experts.gate_up_proj", False, "odd")],
@@ -182,7 +222,11 @@ MODELS = {
         },
     ),
     "llama4_text": Model(
-        _llama4,
+        {
+            "router": lambda config: Router(score="sigmoid", weight_inputs=True),
+            "normalize_top_k": lambda config: False,
+            "shared_experts": lambda config: SharedExperts(config.integer("intermediate_size")),
+        },
         {
             "gate": [
                 Source("experts.gate_up_proj", False, "first half"),
