@@ -76,15 +76,15 @@ add_library(moe_runtime OBJECT ffi/runtime/endpoint.cc ffi/runtime/mapping.cc)
 # These are compiled once for each back end of ffi/comm.
 set(on_any_backend
   ffi/algos/close.cu
-  ffi/algos/fifo/combine.cu
-  ffi/algos/fifo/dispatch.cu
-  ffi/algos/fifo/scale.cu
+  ffi/algos/stream/combine.cu
+  ffi/algos/stream/dispatch.cu
+  ffi/algos/stream/weighted_redispatch.cu
   ffi/algos/select.cc)
 add_library(moe_core STATIC
   ffi/algos/direct/combine.cu
   ffi/algos/direct/dispatch.cu
   ffi/algos/direct/lend.cu
-  ffi/algos/direct/scale.cu
+  ffi/algos/direct/weighted_redispatch.cu
   ffi/algos/low_latency/combine.cu
   ffi/algos/low_latency/dispatch.cu
   ${on_any_backend})

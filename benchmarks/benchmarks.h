@@ -26,13 +26,14 @@ inline Dispatch make_dispatch(Arrays& arrays, const Layout& layout, int ranks, i
                     integers(1),
                     integers(1),
                     integers(per_rank ? ranks * choices : 0)};
-  dispatch.plan = {layout,
-                   tokens,
-                   top_k,
-                   integers(choices),
-                   integers(choices),
-                   per_rank ? dispatch.route.recv_counts : dispatch.route.expert_counts,
-                   expects_duplicates(top_k, layout.kind, layout.groups, /*is_collective=*/false)};
+  dispatch.placement = {
+      layout,
+      tokens,
+      top_k,
+      integers(choices),
+      integers(choices),
+      per_rank ? dispatch.route.recv_counts : dispatch.route.expert_counts,
+      expects_duplicates(top_k, layout.kind, layout.groups, /*is_collective=*/false)};
   return dispatch;
 }
 

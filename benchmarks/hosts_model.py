@@ -4,7 +4,7 @@ import argparse
 import math
 
 from jax_moe_comm._transports.domains import room_per_domain
-from jax_moe_comm._transports.xla import room_per_rank
+from jax_moe_comm._transports.xla.calls import room_per_rank
 
 TOKENS, ROW_BYTES, EXPERTS, TOP_K = 4096, 7168 * 2, 256, 8
 

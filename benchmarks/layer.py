@@ -107,7 +107,7 @@ def balance(_: str | None) -> Iterator[Figures]:
 
 
 def on_all_ranks(job: Callable[[Any], list[Figures]]) -> list[Figures]:
-    sys.path.append(str(HERE.parent / "tests"))
+    sys.path.append(str(HERE.parent / "tests" / "support"))
     import rigs
 
     is_shared = rigs.gpu_count() == 1

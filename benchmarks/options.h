@@ -21,7 +21,7 @@ constexpr char kUsage[] =
     "  --transport auto|direct|stream\n"
     "  --wire plain|fp8|nvfp4\n"
     "  --keep-quantized   with --wire fp8: time a dispatch with dequantize=False and a plain one\n"
-    "  --algorithm auto|direct|low_latency   the last is taken wherever the call fits its slots\n"
+    "  --algorithm auto|direct|low_latency   the last is taken wherever the call fits its cells\n"
     "  --link-delay NS    delay every flag between ranks; needs JAX_MOE_COMM_FAULT_INJECTION=ON\n"
     "  --rotate    take turns among so many inputs and outputs that none is in the L2 cache\n"
     "  --routing FILE     int32 ids, [tokens, TOP_K], which are cut into a run for each rank\n"

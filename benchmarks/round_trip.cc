@@ -57,11 +57,11 @@ Dispatch prepare_dispatch(const Problem& problem, const Layout& layout, int set,
 Combine prepare_combine(const Problem& problem, const Dispatch& dispatch, int rank,
                         Arrays& arrays) {
   Combine combine{};
-  combine.plan = dispatch.plan;
+  combine.placement = dispatch.placement;
   combine.codec = problem.codec;
   combine.row_bytes = problem.row_bytes();
   combine.y = dispatch.payload.fields[0].rows;
-  if (dispatch.plan.layout.kind != LayoutKind::kPerRank) {
+  if (dispatch.placement.layout.kind != LayoutKind::kPerRank) {
     std::vector<float> weights;
     for (int32_t id : problem.ids[rank]) weights.push_back(weight_of(id));
     combine.weights = arrays.upload(weights);
@@ -124,8 +124,8 @@ void verify(const Problem& problem, const Layout& layout, const Sets<Dispatch>& 
   }
 }
 
-long count_crossing_rows(const Problem& problem, const Plan& plan) {
-  auto ranks = download(plan.ranks, problem.per_rank());
+long count_crossing_rows(const Problem& problem, const Placement& placement) {
+  auto ranks = download(placement.ranks, problem.per_rank());
   long rows = 0;
   for (auto first = ranks.begin(); first != ranks.end(); first += problem.top_k) {
     std::set<int32_t> receivers(first, first + problem.top_k);
@@ -166,7 +166,7 @@ struct Measurement {
       report("_combine", combines);
     }
     long rows = 0;
-    for (const Dispatch& call : dispatches[0]) rows += count_crossing_rows(problem, call.plan);
+    for (const Dispatch& call : dispatches[0]) rows += count_crossing_rows(problem, call.placement);
     return rows;
   }
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "route/plan.h"
+#include "route/placement.h"
 
 namespace moe::bench {
 

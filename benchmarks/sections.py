@@ -191,7 +191,7 @@ class Sections:
 
 def _in_jax() -> Any:
     """The other sections need no JAX."""
-    sys.path.append(str(ROOT / "tests"))  # For its rigs.
+    sys.path.append(str(ROOT / "tests" / "support"))  # For its rigs.
     import in_jax
 
     return in_jax

@@ -47,7 +47,7 @@ void verify(const Problem& problem, const Splits& splits, int rank, const Dispat
         origins.push_back(source * problem.tokens + token);
     }
   }
-  origins.resize(call.plan.layout.rows, kZeroRow);
+  origins.resize(call.placement.layout.rows, kZeroRow);
   Arrays arrays;
   is_right &= first_wrong_row(problem.tokens_of(0), origins.size(), call.payload.fields[0].rows,
                               nullptr, arrays.upload(origins)) < 0;

@@ -67,17 +67,22 @@ def objective(model: LanguageModel, tokens: Array) -> tuple[Array, tuple[Array, 
 
 def train(mesh: Mesh, transport: str, num_experts: int, batches: np.ndarray) -> np.ndarray:
     """Returns the loss of each step."""
-    optimizer = optax.adam(LEARNING_RATE)
-
-    def step(state: Any, tokens: Array) -> tuple[Any, tuple[Array, Array]]:
-        model, moments = state
-        gradients, report = jax.grad(objective, has_aux=True)(model, tokens)
-        updates, moments = optimizer.update(gradients, moments)
-        return (optax.apply_updates(model, updates), moments), report
-
+    optimizer = optax.adamw(LEARNING_RATE)
     with moe.Group(mesh, "expert", transport=transport) as ep, jax.set_mesh(mesh):
         model = jax.jit(lambda: LanguageModel(ep, num_experts, nnx.Rngs(0)))()
-        state = model, optimizer.init(model)
+        # The optimizer gets only the Params. Weight decay would shrink a router's selection bias.
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+        def step(state: Any, rest: Any, tokens: Array) -> tuple[Any, tuple[Array, Array]]:
+            def loss(params: nnx.State) -> tuple[Array, tuple[Array, Array]]:
+                return objective(nnx.merge(graph, params, rest), tokens)
+
+            params, moments = state
+            gradients, report = jax.grad(loss, has_aux=True)(params)
+            updates, moments = optimizer.update(gradients, moments, params)
+            return (optax.apply_updates(params, updates), moments), report
+
+        state = params, optimizer.init(params)
         # The state leaves each step sharded as it came, so the step compiles once.
         shardings = jax.tree.map(lambda array: array.sharding, state)
         compiled_step = jax.jit(step, out_shardings=(shardings, None), donate_argnums=0)
@@ -86,7 +91,7 @@ def train(mesh: Mesh, transport: str, num_experts: int, batches: np.ndarray) -> 
         print(f"mesh: {dict(mesh.shape)}, transport: {', '.join(ep.transports)}")
         progress = tqdm(batches, unit="step")
         for tokens in progress:
-            state, (loss, drops) = compiled_step(state, jax.device_put(tokens, by_batch))
+            state, (loss, drops) = compiled_step(state, rest, jax.device_put(tokens, by_batch))
             losses.append(float(loss))
             dropped += int(drops)
             progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)

@@ -1,25 +1,55 @@
-"""Expert-parallel dispatch and combine for Mixture-of-Experts models in JAX."""
+"""Expert parallelism for Mixture-of-Experts models in JAX."""
 
-from jax_moe_comm._collectives import Received
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
+from jax_moe_comm._collectives.splits import Received
 from jax_moe_comm._group import Group
-from jax_moe_comm._grouped_matmul import grouped_matmul
+from jax_moe_comm._layer.layer import Layer
+from jax_moe_comm._layer.routed import Usage, routed_experts
+from jax_moe_comm._layer.slot_planner import plan_slots
+from jax_moe_comm._layer.statistics import Details, Stats
 from jax_moe_comm._layouts import PerExpert, PerRank, Ragged
+from jax_moe_comm._matmul import grouped_matmul
+from jax_moe_comm._parts.experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm._parts.routers import Router
 from jax_moe_comm._quantized import Quantized
 from jax_moe_comm._route import Route
 from jax_moe_comm._runtime.selection import available_transports
-from jax_moe_comm._slot_planner import plan_slots
 
 __all__ = [
+    "ClampedSwiGLU",
     "CommError",
+    "Details",
     "Group",
+    "Layer",
     "PerExpert",
     "PerRank",
     "Quantized",
     "Ragged",
     "Received",
     "Route",
+    "Router",
+    "SharedExperts",
+    "SquaredReLU",
+    "Stats",
+    "SwiGLU",
+    "Usage",
     "available_transports",
     "grouped_matmul",
     "plan_slots",
+    "routed_experts",
 ]
+
+# A pickle names the module of each class in it, and only this one is sure to stay.
+for _class in (
+    ClampedSwiGLU,
+    CommError,
+    Details,
+    Layer,
+    Router,
+    SharedExperts,
+    SquaredReLU,
+    Stats,
+    SwiGLU,
+    Usage,
+):
+    _class.__module__ = __name__

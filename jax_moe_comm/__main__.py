@@ -7,8 +7,8 @@ import sys
 
 import jax
 
-from jax_moe_comm import _doctor
-from jax_moe_comm._report import write_report
+from jax_moe_comm._doctor import diagnosis
+from jax_moe_comm._doctor.report import write_report
 
 _REPORTED_TOKENS = [1, 128, 4096]
 
@@ -21,7 +21,7 @@ def _positive(text: str) -> int:
 
 parser = argparse.ArgumentParser(prog="python -m jax_moe_comm")
 doctor = parser.add_subparsers(required=True, dest="command").add_parser(
-    "doctor", help=_doctor.__doc__, description=_doctor.__doc__
+    "doctor", help=diagnosis.__doc__, description=diagnosis.__doc__
 )
 doctor.add_argument(
     "--distributed",
@@ -50,7 +50,7 @@ options = parser.parse_args()
 if options.distributed:
     jax.distributed.initialize()
 tokens = options.tokens or (_REPORTED_TOKENS if options.report else [])
-examine = functools.partial(_doctor.examine, options.domain_size, tokens)
+examine = functools.partial(diagnosis.examine, options.domain_size, tokens)
 if options.report:
     process = jax.process_index() if jax.distributed.is_initialized() else 0
     examine = functools.partial(write_report, options.report, process, examine)

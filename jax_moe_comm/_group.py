@@ -7,10 +7,12 @@ from typing import Any, Self, TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_moe_comm import _balance, _calls, _collectives, _slots
-from jax_moe_comm._collectives import Received
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
+from jax_moe_comm._collectives import indexed, ragged, slots, whole
+from jax_moe_comm._collectives import splits as by_splits
+from jax_moe_comm._collectives.splits import Received
 from jax_moe_comm._layouts import Layout, Ragged
+from jax_moe_comm._ops import balance, dispatch, redispatch_and_combine
 from jax_moe_comm._plan import Team
 from jax_moe_comm._route import Route
 from jax_moe_comm._runtime import devices
@@ -39,7 +41,8 @@ class Group:
     go inside a `shard_map` over that mesh, and every rank makes the same ones.
 
     In the row collectives, a negative split, a run past the end of an array, an index out of range,
-    or counts that the two sides disagree on give NaN floats. On CUDA kernels they fail the group.
+    or counts that the two sides disagree on are faulty indices. They give NaN floats and extreme
+    integers, in derivatives too. On CUDA kernels they fail the group.
 
     With R ranks and L = ceil(num_experts / R), expert `e` is local expert `e % L` of rank `e // L`.
 
@@ -54,7 +57,7 @@ class Group:
       num_sms: the most SMs that a call may use on each GPU. None means all of them, or with
         `overlap` a few.
       timeout: how many seconds a kernel waits for another rank. A call that fails
-        returns NaN floats and zero counts, `check` says why, and later programs raise.
+        returns NaN rows and zero counts, `check` says why, and later programs raise.
       overlap: whether calls may run beside independent computation. They still run one after
         another among themselves, and give the same bits. It has no effect on "xla".
       domain_size: each run of so many consecutive ranks shares a fast link. A token then crosses to
@@ -138,7 +141,7 @@ class Group:
           The rows for this rank's experts, with the structure of `x`, and the route they took.
         """
         team = self._team_for("dispatch")
-        return _calls.dispatch(team, x, expert_ids, num_experts, layout, wire, dequantize)
+        return dispatch.dispatch(team, x, expert_ids, num_experts, layout, wire, dequantize)
 
     @_named
     def redispatch(
@@ -156,7 +159,9 @@ class Group:
         Returns:
           Rows laid out like those of the dispatch, with the structure of `x`.
         """
-        return _calls.redispatch(self._team_for("redispatch"), x, route, weights, wire)
+        return redispatch_and_combine.redispatch(
+            self._team_for("redispatch"), x, route, weights, wire
+        )
 
     @_named
     def combine(
@@ -183,7 +188,7 @@ class Group:
         Returns:
           `[T, ...]`: the sum over token `t`'s kept choices `j` of `weights[t, j]` times their rows.
         """
-        return _calls.combine(self._team_for("combine"), y, route, weights, wire)
+        return redispatch_and_combine.combine(self._team_for("combine"), y, route, weights, wire)
 
     @_named
     def all_to_all_v(self, x: Any, splits: jax.Array, *, capacity: int) -> tuple[Any, Received]:
@@ -198,7 +203,7 @@ class Group:
           Arrays `[capacity, ...]` with the structure of `x`, whose unused rows are zero, and a
           record of what arrived.
         """
-        return _collectives.all_to_all_v(self._team_for("all_to_all_v"), x, splits, capacity)
+        return by_splits.all_to_all_v(self._team_for("all_to_all_v"), x, splits, capacity)
 
     @_named
     def all_to_all_v_2d(
@@ -223,7 +228,7 @@ class Group:
           As for `all_to_all_v`, with `[L, R]` splits and offsets.
         """
         team = self._team_for("all_to_all_v_2d")
-        return _collectives.all_to_all_v_2d(team, x, splits, capacity, align, pad_empty)
+        return by_splits.all_to_all_v_2d(team, x, splits, capacity, align, pad_empty)
 
     @_named
     def all_to_all_v_2d_inverse(self, y: Any, received: Received, *, capacity: int) -> Any:
@@ -238,7 +243,7 @@ class Group:
           Arrays `[capacity, ...]`. Rows that were not sent, or were dropped, are zero.
         """
         team = self._team_for("all_to_all_v_2d_inverse")
-        return _collectives.inverse(team, y, received, capacity)
+        return by_splits.inverse(team, y, received, capacity)
 
     @_named
     def all_to_all_indexed(
@@ -271,7 +276,7 @@ class Group:
         """
         team = self._team_for("all_to_all_indexed")
         send, receive = (send_indices, send_counts), (recv_indices, recv_counts)
-        return _collectives.all_to_all_indexed(team, x, send, receive, capacity, wire)
+        return indexed.all_to_all_indexed(team, x, send, receive, capacity, wire)
 
     @_named
     def ragged_all_to_all(
@@ -309,22 +314,22 @@ class Group:
             "recv_sizes": recv_sizes,
         }
         team = self._team_for("ragged_all_to_all")
-        return _collectives.ragged_all_to_all(team, operand, output, lists, axis_index_groups)
+        return ragged.ragged_all_to_all(team, operand, output, lists, axis_index_groups)
 
     @_named
     def all_to_all(self, x: Any) -> Any:
         """`jax.lax.all_to_all(x, axis_name, 0, 0, tiled=True)`, for each array of a pytree."""
-        return _collectives.all_to_all(self._team_for("all_to_all"), x)
+        return whole.all_to_all(self._team_for("all_to_all"), x)
 
     @_named
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """The pytree `x` of rank `root`, on every rank. Its type is invariant, like `psum`'s."""
-        return _collectives.broadcast(self._team_for("broadcast"), x, root)
+        return whole.broadcast(self._team_for("broadcast"), x, root)
 
     @_named
     def put(self, x: Any, perm: Iterable[tuple[int, int]]) -> Any:
         """`jax.lax.ppermute(x, axis_name, perm)`: a rank that is no destination gets zeros."""
-        return _collectives.put(self._team_for("put"), x, perm)
+        return whole.put(self._team_for("put"), x, perm)
 
     @_named
     def balance(
@@ -350,7 +355,7 @@ class Group:
           choices stay so. And `[R * S]`, alike on all ranks, for `move_experts`: the expert in each
           spare slot, or -1.
         """
-        return _balance.balance(self._team_for("balance"), expert_ids, num_experts, spare_slots)
+        return balance.balance(self._team_for("balance"), expert_ids, num_experts, spare_slots)
 
     @_named
     def slot_ids(self, expert_ids: jax.Array, slot_experts: jax.Array) -> jax.Array:
@@ -363,7 +368,7 @@ class Group:
         Returns:
           Ids for `dispatch(..., num_experts=num_slots)`. Empty and invalid choices stay so.
         """
-        return _slots.slot_ids(self._team_for("slot_ids"), expert_ids, slot_experts)
+        return slots.slot_ids(self._team_for("slot_ids"), expert_ids, slot_experts)
 
     @_named
     def move_experts(
@@ -381,7 +386,7 @@ class Group:
           expert is empty, and gets zeros. An expert that no old slot holds is a faulty index.
         """
         team = self._team_for("move_experts")
-        return _slots.move_experts(team, weights, slot_experts, old_slot_experts)
+        return slots.move_experts(team, weights, slot_experts, old_slot_experts)
 
     def check(self) -> None:
         """Waits for this process's queued work, and raises `CommError` if the group has failed."""
@@ -405,8 +410,10 @@ class Group:
         if self._connection:
             self._connection.close()
         elif self._team.key in _traced_keys:
-            # A program of XLA's own collectives never asks whether its group is open. Only
-            # tracing does, so every jitted function has to be traced again.
+            # A closed group must refuse its calls. But a program of XLA's own collectives cannot
+            # ask whether its group is open without a call to the host in every run, so only tracing
+            # does. JAX neither says which jitted functions have traced a call, nor lets a cache
+            # entry depend on an object, so all of them have to be traced again.
             _traced_keys.discard(self._team.key)
             jax.clear_caches()
 

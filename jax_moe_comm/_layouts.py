@@ -4,7 +4,7 @@ import dataclasses
 import fractions
 import math
 
-from jax_moe_comm import _checks
+from jax_moe_comm._base import checks
 from jax_moe_comm._plan import Kind, RowLayout, local_experts
 
 
@@ -114,10 +114,8 @@ def resolve(layout: Layout, ranks: int, tokens: int, top_k: int, num_experts: in
         raise TypeError(f"layout must be Ragged(), PerExpert() or PerRank(), but got {layout!r}")
     resolved = layout._resolve(ranks, tokens, top_k, num_experts)
     rows = max(resolved.rows, resolved.groups * resolved.align)
-    if rows > _checks.MAX_ROWS:
-        raise ValueError(
-            f"layout may have at most {_checks.MAX_ROWS} rows, but {layout} has {rows}"
-        )
+    if rows > checks.MAX_ROWS:
+        raise ValueError(f"layout may have at most {checks.MAX_ROWS} rows, but {layout} has {rows}")
     return resolved
 
 
@@ -131,14 +129,14 @@ def _check_fields(layout: Layout) -> None:
     fields = vars(layout)  # The dataclass is frozen, so its attributes cannot be assigned.
     for name in ("pad_empty", "zero_padding"):
         if name in fields:
-            fields[name] = _checks.boolean(name, fields[name])
+            fields[name] = checks.boolean(name, fields[name])
     if "align" in fields:
-        fields["align"] = _checks.integer("align", fields["align"], 1, _checks.MAX_ROWS)
+        fields["align"] = checks.integer("align", fields["align"], 1, checks.MAX_ROWS)
     capacity, factor = fields.get("capacity"), fields.get("capacity_factor")
     if capacity is not None:
-        fields["capacity"] = _checks.integer("capacity", capacity, 0, _checks.MAX_ROWS)
+        fields["capacity"] = checks.integer("capacity", capacity, 0, checks.MAX_ROWS)
     if factor is not None:
-        as_float = _checks.positive_number("capacity_factor", factor)
+        as_float = checks.positive_number("capacity_factor", factor)
         # Python's exact numbers stay exact, since a rounded factor can give a row more.
         is_exact = isinstance(factor, int | fractions.Fraction)
         fields["capacity_factor"] = factor if is_exact else as_float

@@ -1,4 +1,7 @@
-"""What the primitives and the transports are told about a call."""
+"""What the primitives and the transports are told about a call.
+
+Stored pickles name `Kind`, `Origin` and `RowLayout` in this module, so they must stay here.
+"""
 
 import dataclasses
 import enum
@@ -9,10 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_moe_comm import _constants
-
-WIRES = tuple(None if wire.name == "PLAIN" else wire.name.lower() for wire in _constants.Wire)
-Wire = str | None
+from jax_moe_comm._base import constants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Team:
     stride: int = 0
 
     @property
+    def shared_sms(self) -> int:
+        """The SMs that a matmul should give up to a waiting call."""
+        return (self.hops.inner if self.hops else self).overlap_sms
+
+    @property
     def has_kernels(self) -> bool:
         """Whether its programs are for GPUs that have the CUDA kernels."""
         return (self.hops.inner if self.hops else self).transports != ("xla",)
@@ -44,14 +49,14 @@ class Hops(NamedTuple):
 class Kind(enum.IntEnum):
     """Stored routes refer to this class by its name, so it is not the generated one itself."""
 
-    RAGGED = _constants.LayoutKind.RAGGED.value
-    PER_EXPERT = _constants.LayoutKind.PER_EXPERT.value
-    PER_RANK = _constants.LayoutKind.PER_RANK.value
+    RAGGED = constants.LayoutKind.RAGGED.value
+    PER_EXPERT = constants.LayoutKind.PER_EXPERT.value
+    PER_RANK = constants.LayoutKind.PER_RANK.value
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """The group that made a plan. Axes of size 1 do not affect ranks, and are left out."""
+    """The group that made a placement. Axes of size 1 do not affect ranks, and are left out."""
 
     axes: tuple[str, ...]
     mesh_shape: tuple[tuple[str, int], ...]
@@ -63,6 +68,14 @@ class Origin:
         sizes = {str(axis): size for axis, size in mesh.shape.items() if size > 1}
         axes = tuple(axis for axis in map(str, team.axes) if axis in sizes)
         return cls(axes, tuple(sorted(sizes.items())))
+
+    @property
+    def arrangement(self) -> tuple[object, ...] | None:
+        """How the group lies in its mesh, whatever the axes are called. None if it is the mesh."""
+        names = [name for name, _ in self.mesh_shape]
+        if list(self.axes) == names:
+            return None
+        return tuple(map(names.index, self.axes)), tuple(size for _, size in self.mesh_shape)
 
     def conflicts_with(self, other: "Origin | None") -> bool:
         """Whether the two surely have other ranks. On another mesh, an axis may be renamed."""
@@ -79,23 +92,22 @@ class RowLayout:
     zero_padding: bool
     align: int = 1
     pad_empty: bool = False
-    origin: Origin | None = None  # Pickles of version 0.1.0 lack it, and so read this default.
+    origin: Origin | None = None  # A pickle of format 1 lacks it, and so reads this default.
 
     def __eq__(self, other: object) -> bool:
         """JAX compares tree structures with this, in `scan` and in the cache of `jit` alike.
 
-        So layouts differ if one's group must refuse the other's route, but a route that was stored
-        without an origin, or on another mesh, can still take the place of a new one.
+        So layouts differ if one's group must refuse the other's route. One with no origin counts as
+        made by a whole mesh, which lets a new route take the place of such a stored one.
         """
-        if not isinstance(other, RowLayout) or self._sizes() != other._sizes():
-            return False
-        return self.origin is None or not self.origin.conflicts_with(other.origin)
+        return isinstance(other, RowLayout) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash(self._sizes())
+        return hash(self._identity())
 
-    def _sizes(self) -> tuple[object, ...]:
-        return self.kind, self.shape, self.groups, self.zero_padding, self.align, self.pad_empty
+    def _identity(self) -> tuple[object, ...]:
+        sizes = self.kind, self.shape, self.groups, self.zero_padding, self.align, self.pad_empty
+        return *sizes, self.origin and self.origin.arrangement
 
     def made_by(self, team: Team) -> "RowLayout":
         return dataclasses.replace(self, origin=Origin.of(team))
@@ -116,20 +128,20 @@ class RowLayout:
         return jnp.maximum(-(-loads // self.align), int(self.pad_empty)) * self.align
 
 
-class Plan(NamedTuple):
+class Placement(NamedTuple):
     """Where each choice goes. PerRank lists only a token's first choice on each rank."""
 
     ranks: jax.Array  # [T, k]; -1 where nothing moves
     rows: jax.Array  # [T, k]; the row on that rank
     filled: jax.Array  # [groups]; how many rows of each of this rank's groups hold a token
 
-    def refused_unless(self, is_sound: jax.Array) -> "Plan":
-        """A call along a refused plan poisons all ranks' results, and fails a group of kernels."""
-        return self._replace(filled=jnp.where(is_sound, self.filled, _constants.FAULTY))
+    def refused_unless(self, is_sound: jax.Array) -> "Placement":
+        """A call along a refused one poisons all ranks' results, and fails a group of kernels."""
+        return self._replace(filled=jnp.where(is_sound, self.filled, constants.FAULTY))
 
     @property
     def is_sound(self) -> jax.Array:
-        return self.filled[0] != _constants.FAULTY
+        return self.filled[0] != constants.FAULTY
 
 
 class Traffic(NamedTuple):
@@ -146,17 +158,18 @@ class Path:
     team: Team
     layout: RowLayout
     collective: str | None = None  # The row collective that the call is part of.
-    # Whether it is a hop after one on kernels, whose failure refuses the plans of only some ranks.
+    # Whether it is a hop after one on kernels, whose failure refuses the placements of only some
+    # ranks.
     follows_kernels: bool = False
     must_fit: bool = False  # Whether it is a fault for a dispatch to drop a choice.
-    traffic: Traffic | None = None  # In a hop, where the plan's shape would overstate it.
+    traffic: Traffic | None = None  # In a hop, where the placement's shape would overstate it.
 
     def with_zero_padding(self) -> "Path":
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, zero_padding=True))
 
-    def combines_bits(self, plan: Plan) -> bool:
+    def combines_bits(self, placement: Placement) -> bool:
         """Whether `combine` has nothing to add up, and so returns rows of any dtype untouched."""
-        return self.collective is not None and plan.ranks.shape[1] == 1
+        return self.collective is not None and placement.ranks.shape[1] == 1
 
 
 @dataclasses.dataclass(frozen=True)

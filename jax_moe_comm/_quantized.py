@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_moe_comm._constants import FP8_BLOCK
-from jax_moe_comm._transports.xla_wire import as_stored
+from jax_moe_comm._base.bits import as_stored
+from jax_moe_comm._base.constants import FP8_BLOCK
 
 
 class Quantized(NamedTuple):

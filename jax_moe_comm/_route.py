@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_moe_comm._plan import Kind, Plan, RowLayout, local_experts
-from jax_moe_comm._serialization import serializable
+from jax_moe_comm._plan import Kind, Placement, RowLayout, local_experts
+from jax_moe_comm._stored import KnownToFlax, exportable
 
 
-@serializable
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Route:
+class Route(metaclass=KnownToFlax):
     """Where `dispatch` sent each choice. `combine` and `redispatch` follow it.
 
     It is a pytree of integer and boolean arrays that can be saved, carried through `scan` and used
@@ -61,9 +61,9 @@ class Route:
             return None  # A row may be for several experts there, which `expert_ids` lists.
         return _row_experts(self._layout, self.group_sizes, self.expert_counts)
 
-    def _plan(self) -> Plan:
+    def _placement(self) -> Placement:
         filled = self.recv_counts if self._layout.kind == Kind.PER_RANK else self.expert_counts
-        return Plan(self._ranks, self._rows, filled)
+        return Placement(self._ranks, self._rows, filled)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,4 +1,4 @@
-/* The calls of ffi/algos/low_latency/, over ffi/comm/slots.cuh. A rank is one block that takes two
+/* The calls of ffi/algos/low_latency/, over ffi/comm/cells.cuh. A rank is one block that takes two
  * work items in turn, which is the worst case for deadlocks. Each item sends one message of two
  * lines. Each NO_... flag removes a guard; see docs/protocol.md. */
 

@@ -30,7 +30,7 @@ byte ready[RANKS], drawn[RANKS], epochs[RANKS];
 #define IS_NOTED(step) (NOTE(me, step) == (step) + 1)
 
 /* A bit for each step. Peers see a write only after the fence before a flag that counts it. The
- * first flag also covers the plan. */
+ * first flag also covers the placement. */
 byte written[RANKS], visible[RANKS];
 #define IS_VISIBLE(rank, step) (visible[rank] >> (step) & 1)
 #define HAVE_VISIBLE(step) (IS_VISIBLE(0, step) && IS_VISIBLE(1, step))
@@ -80,12 +80,12 @@ inline produce(rank) {
 #ifndef NO_EARLY_REPORT
   set_produced(rank);
 #endif
-#ifdef NO_PLAN_WAIT
+#ifdef NO_PLACEMENT_WAIT
   require(!CONSUMES(rank) || HAVE_VISIBLE(0), stale_read);
 #endif
 }
 
-/* Consuming reads the peer's plan and rows, which must stay as they are from its start to its end.
+/* Consuming reads the peer's placement and rows, which must stay as they are from its start to its end.
  * What a warp fetches before it waits is left out, because only an earlier kernel writes that. */
 inline consume_and_draw(rank) {
   atomic {

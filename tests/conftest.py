@@ -9,7 +9,7 @@ import hypothesis
 import jax
 import pytest
 
-from jax_moe_comm._constants import LowLatency
+from jax_moe_comm._base.constants import LowLatency
 from jax_moe_comm._runtime import native
 
 import rigs
@@ -56,7 +56,7 @@ WAVES = [
     ["processes-nvshmem", "threads-direct"],
     ["processes-direct", "processes-stream", "threads-stream"],
 ]
-LONG_FILES = ["test_load", "test_nnx_dropless", "test_nnx_examples", "test_sanitizers"]
+LONG_FILES = ["test_load", "test_nnx_dropless", "test_models", "test_sanitizers"]
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Translates ffi/base/constants.h into jax_moe_comm/_constants.py, which is checked in.
+"""Translates ffi/base/constants.h into jax_moe_comm/_base/constants.py, which is checked in.
 
 An install may have no native module, so Python cannot ask the library for these facts.
 """
@@ -8,7 +8,7 @@ import re
 
 ROOT = pathlib.Path(__file__).parents[1]
 HEADER = ROOT / "ffi" / "base" / "constants.h"
-MODULE = ROOT / "jax_moe_comm" / "_constants.py"
+MODULE = ROOT / "jax_moe_comm" / "_base" / "constants.py"
 
 _PREAMBLE = '''\
 """Generated from ffi/base/constants.h, which explains each name. `make format` updates it."""

@@ -14,16 +14,21 @@ namespace moe {
 
 class CallBuilder {
  public:
-  CallBuilder(const Caller& caller, CallKind kind, const Plan& plan) : stream_(caller.stream) {
+  CallBuilder(const Caller& caller, CallKind kind) : stream_(caller.stream) {
     comm.self = caller.self;
     comm.position = caller.position;
     comm.refusal = caller.refusal;
     comm.absent_rank = caller.absent_rank;
     comm.signature = caller.tag;
     comm.kind = caller.collective == CallKind::kNone ? kind : caller.collective;
-    const Layout& layout = plan.layout;
-    sign({int(kind), int(comm.kind), int(caller.transport), plan.tokens, plan.top_k,
-          int(layout.kind), layout.rows, layout.groups, layout.align, layout.pad_empty});
+    sign({int(kind), int(comm.kind), int(caller.transport)});
+  }
+
+  CallBuilder(const Caller& caller, CallKind kind, const Placement& placement)
+      : CallBuilder(caller, kind) {
+    const Layout& layout = placement.layout;
+    sign({placement.tokens, placement.top_k, int(layout.kind), layout.rows, layout.groups,
+          layout.align, layout.pad_empty});
   }
 
   // Adds to what the ranks must agree on. The call fails if their signatures differ.
@@ -38,11 +43,11 @@ class CallBuilder {
     sign({row_bytes, int(codec.type), int(codec.wire)});
   }
 
-  // Lets peers reach `buffer` as Rank::peer_buffer(slot, this rank).
-  void share(int slot, const void* buffer) {
-    comm.offsets[slot] =
-        reinterpret_cast<uint64_t>(buffer) - reinterpret_cast<uint64_t>(comm.self.pool);
-    comm.shared_buffers = std::max(comm.shared_buffers, slot + 1);
+  // Lets peers reach the buffer at `start` as Rank::peer_buffer(buffer, this rank).
+  void share(int buffer, const void* start) {
+    comm.offsets[buffer] =
+        reinterpret_cast<uint64_t>(start) - reinterpret_cast<uint64_t>(comm.self.pool);
+    comm.shared_buffers = std::max(comm.shared_buffers, buffer + 1);
   }
 
   void add_router(const Routing& routing, int shared_bytes) {

@@ -2,7 +2,7 @@
 // scratch memory holds only a part of its tokens.
 //
 // Buffers start at multiples of 16 bytes. On `direct`, peers read or write those marked "shared",
-// which must lie in XLA's memory pool. `fifo` shares none, and needs no scratch memory.
+// which must lie in XLA's memory pool. `stream` shares none, and needs no scratch memory.
 #pragma once
 
 #include <variant>
@@ -12,14 +12,14 @@
 
 namespace moe {
 
-// Routes `ids`, which writes the plan, and sends the payload along it.
+// Routes `ids`, which writes the placement, and sends the payload along it.
 struct Dispatch : Routing {
   Payload payload;
 };
 
-// Sends a payload along the plan of an earlier dispatch.
+// Sends a payload along the placement of an earlier dispatch.
 struct Redispatch {
-  Plan plan;
+  Placement placement;
   Payload payload;
 };
 
@@ -37,7 +37,7 @@ struct Lending {
   char* spare;  // [spare_slots], shared
 };
 
-using AnyCall = std::variant<Dispatch, Redispatch, Scale, Combine, Lending>;
+using AnyCall = std::variant<Dispatch, Redispatch, WeightedRedispatch, Combine, Lending>;
 
 struct Caller {
   RankView self;
@@ -58,7 +58,7 @@ void launch_close(const RankView& self, cudaStream_t stream);
 namespace direct {
 void launch(const Caller& caller, const Dispatch& dispatch);
 void launch(const Caller& caller, const Redispatch& redispatch);
-void launch(const Caller& caller, const Scale& scale);
+void launch(const Caller& caller, const WeightedRedispatch& redispatch);
 void launch(const Caller& caller, const Combine& combine);
 void launch(const Caller& caller, const Lending& lending);
 }  // namespace direct
@@ -71,14 +71,14 @@ void launch(const Caller& caller, const Dispatch& dispatch);
 void launch(const Caller& caller, const Combine& combine);
 }  // namespace low_latency
 
-namespace fifo {
+namespace stream {
 void launch(const Caller& caller, const Dispatch& dispatch);
 void launch(const Caller& caller, const Redispatch& redispatch);
-void launch(const Caller& caller, const Scale& scale);
+void launch(const Caller& caller, const WeightedRedispatch& redispatch);
 void launch(const Caller& caller, const Combine& combine);
 inline void launch(const Caller&, const Lending&) {
   throw std::runtime_error("only the direct transport has a kernel that lends experts");
 }
-}  // namespace fifo
+}  // namespace stream
 
 }  // namespace moe

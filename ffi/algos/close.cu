@@ -11,7 +11,7 @@ static MOE_KERNEL close_group(MOE_PARAM Call call) {
 
 void launch_close(const RankView& self, cudaStream_t stream) {
   Caller caller{self, nullptr, 0, stream, Transport::kStream, CallKind::kNone};
-  CallBuilder(caller, CallKind::kNone, Plan{}).launch(preloaded<close_group>);
+  CallBuilder(caller, CallKind::kNone).launch(preloaded<close_group>);
 }
 
 }  // namespace moe

@@ -1,5 +1,5 @@
 // A failed call poisons its results: it fills them with rows that cannot be taken for data, zero
-// counts and an empty plan.
+// counts and an empty placement.
 #pragma once
 
 #include "algos/calls.h"
@@ -22,15 +22,16 @@ inline __device__ __noinline__ void poison(const Layout& layout, const Payload& 
 
 inline __device__ __noinline__ void poison(const Dispatch& dispatch, int ranks) {
   const RouteStatistics& route = dispatch.route;
-  int64_t choices = dispatch.plan.tokens * dispatch.plan.top_k;
+  int64_t choices = dispatch.placement.tokens * dispatch.placement.top_k;
   int local_experts = ceil_div(dispatch.experts, ranks);
   auto fill = [](int32_t* to, int64_t count, uint64_t value) {
     fill_bytes(to, count * sizeof(*to), value);
   };
-  fill(dispatch.plan.ranks, choices, kMinusOnes);
-  fill(dispatch.plan.rows, choices, kMinusOnes);
+  fill(dispatch.placement.ranks, choices, kMinusOnes);
+  fill(dispatch.placement.rows, choices, kMinusOnes);
   fill(route.group_sizes, local_experts, 0);
-  // A row collective shows no counts, and keeps these to refuse all later calls along its plan.
+  // A row collective shows no counts, and keeps these to refuse all later calls along its
+  // placement.
   fill(route.expert_counts, local_experts, dispatch.splits ? kFaulties : 0);
   fill(route.expert_load, dispatch.experts, 0);
   fill(route.send_counts, ranks, 0);
@@ -39,20 +40,22 @@ inline __device__ __noinline__ void poison(const Dispatch& dispatch, int ranks) 
   fill(route.invalid, 1, 0);
   if (dispatch.splits) fill(dispatch.received_splits, dispatch.experts, 0);
   fill_bytes(route.kept, choices, false);
-  if (dispatch.plan.layout.kind == LayoutKind::kPerRank)
+  if (dispatch.placement.layout.kind == LayoutKind::kPerRank)
     fill(route.expert_ids, ranks * choices, kMinusOnes);
-  poison(dispatch.plan.layout, dispatch.payload);
+  poison(dispatch.placement.layout, dispatch.payload);
 }
 
-inline __device__ __noinline__ void poison(const Scale& scale) {
-  const Plan& plan = scale.plan;
-  int64_t dot_bytes = scale.codec.weight_bytes();
-  if (scale.scales) fill_bytes(scale.scaled, plan.layout.rows * scale.row_bytes, kNans);
-  if (scale.takes_dots) fill_bytes(scale.dots, dot_bytes * plan.tokens * plan.top_k, kNans);
+inline __device__ __noinline__ void poison(const WeightedRedispatch& redispatch) {
+  const Placement& placement = redispatch.placement;
+  int64_t dot_bytes = redispatch.codec.weight_bytes();
+  if (redispatch.gives_rows)
+    fill_bytes(redispatch.rows, placement.layout.rows * redispatch.row_bytes, kNans);
+  if (redispatch.gives_dots)
+    fill_bytes(redispatch.dots, dot_bytes * placement.tokens * placement.top_k, kNans);
 }
 
 inline __device__ __noinline__ void poison(const Combine& combine) {
-  fill_bytes(combine.out, combine.plan.tokens * combine.row_bytes, combine.poison);
+  fill_bytes(combine.out, combine.placement.tokens * combine.row_bytes, combine.poison);
 }
 
 }  // namespace moe

@@ -12,9 +12,10 @@ namespace {
 // at which the two algorithms cross.
 template <class Call>
 void launch_by_size(const Caller& caller, const Call& call, int64_t row_bytes) {
-  bool saves_more = call.plan.expects_duplicates;
+  bool saves_more = call.placement.expects_duplicates;
   int most_tokens = saves_more ? 40 : 8, most_bytes = saves_more ? 320 << 10 : 96 << 10;
-  bool is_small = call.plan.tokens <= most_tokens && call.plan.tokens * row_bytes <= most_bytes;
+  bool is_small =
+      call.placement.tokens <= most_tokens && call.placement.tokens * row_bytes <= most_bytes;
   LowLatency mode = caller.self.low_latency;
   bool is_wanted = mode == LowLatency::kWhereItFits || (mode == LowLatency::kBySize && is_small);
   if (is_wanted && caller.collective == CallKind::kNone && low_latency::fits(caller, call))
@@ -44,7 +45,7 @@ void launch(const Caller& caller, const AnyCall& call) {
   if (caller.transport == Transport::kDirect)
     return std::visit([&](auto& own) { launch_on_direct(caller, own); }, call);
 #endif
-  std::visit([&](auto& own) { fifo::launch(caller, own); }, call);
+  std::visit([&](auto& own) { stream::launch(caller, own); }, call);
 }
 
 }  // namespace moe

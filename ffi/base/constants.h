@@ -1,5 +1,5 @@
 // The facts that Python shares with the kernels. `make format` translates them into
-// jax_moe_comm/_constants.py, so keep to constants, enums and functions of one expression.
+// jax_moe_comm/_base/constants.py, so keep to constants, enums and functions of one expression.
 #pragma once
 
 #include "base/common.h"
@@ -32,9 +32,9 @@ enum class DelayPoint {
 // Which calls of `direct` take the low-latency algorithm. Only tests and benchmarks change it.
 enum class LowLatency : uint8_t { kBySize, kNever, kWhereItFits };
 
-// Marks faulty indices in a plan. As the first of `filled`, it makes every call along the plan
-// fail. On `xla`, it is also the row of a choice that found no room although all of them had to
-// fit.
+// Marks faulty indices in a placement. As the first of `filled`, it makes every call along the
+// placement fail. On `xla`, it is also the row of a choice that found no room although all of them
+// had to fit.
 constexpr int kFaulty = -2;
 // Each area that a handler takes from the call's scratch buffer is padded to a multiple of this.
 constexpr int kScratchAlignment = 256;

@@ -1,6 +1,6 @@
 // A channel is a warp's FIFOs to and from the same warp of other ranks (in NCCL it is a block's).
 // Lane r handles rank r of a window of ranks, so a set of peers is a mask of lanes. Messages pass
-// through buffers in the warp's shared memory, which are numbered by `slot`.
+// through buffers in the warp's shared memory, which are numbered by `buffer_id`.
 //
 // All ranks count the same steps. In each step a rank sends at most one message to each peer, and
 // both sides know whether it does and how long the message is. The step picks the FIFO's entry,
@@ -54,7 +54,7 @@ class Channel {
   }
 
   __device__ BulkCopier& copier() { return copier_; }
-  __device__ char* buffer(int slot) const { return memory_ + slot * kEntryBytes; }
+  __device__ char* buffer(int buffer_id) const { return memory_ + buffer_id * kEntryBytes; }
   __device__ int peers() const { return window_.size; }
   __device__ bool has_peer() const { return lane_id() < peers(); }
   __device__ int rank_of(int lane) const { return window_.first + lane; }
@@ -84,7 +84,8 @@ class Channel {
     return taken_ - count;
   }
 
-  // Calls `use(group, slot)` for groups of `ranks` that each fit the buffers from `slot` on.
+  // Calls `use(group, buffer_id)` for groups of `ranks` that each fit the buffers from `buffer_id`
+  // on.
   template <class Use>
   MOE_INLINE void in_groups(unsigned ranks, Use use) {
 #pragma unroll 1
@@ -95,13 +96,14 @@ class Channel {
     }
   }
 
-  // Sends the message in buffer `slot` to all of `peers`. With `each`, every peer has a message of
-  // its own, in the buffers from `slot` on. It waits until the peers' FIFOs have room.
-  MOE_INLINE void send(unsigned peers, int slot, bool each, int bytes, int step) {
+  // Sends the message in buffer `buffer_id` to all of `peers`. With `each`, every peer has a
+  // message of its own, in the buffers from `buffer_id` on. It waits until the peers' FIFOs have
+  // room.
+  MOE_INLINE void send(unsigned peers, int buffer_id, bool each, int bytes, int step) {
     Lines lines(bytes);
     __syncwarp();
     uint64_t own_flag = flag(step);
-    auto* words = reinterpret_cast<uint64_t*>(buffer(slot));
+    auto* words = reinterpret_cast<uint64_t*>(buffer(buffer_id));
 #pragma unroll 1
     for (int left = each ? __popc(peers) : 1; left > 0; --left, words += kEntryWords) {
       if (lines.displaces) words[lines.displaced_word] = words[lines.flag_word];
@@ -110,20 +112,20 @@ class Channel {
     __syncwarp();
     inject_delay(comm_.self(), DelayPoint::kInFifoStep);
     inject_delay(comm_.self(), DelayPoint::kBeforeSignal);
-    if constexpr (Backend::kIsNetwork) return add_to_burst(peers, slot, each, lines.bytes);
+    if constexpr (Backend::kIsNetwork) return add_to_burst(peers, buffer_id, each, lines.bytes);
     // A call starts with empty FIFOs, since the call before it used the other parity.
     if (step >= kFifoDepth) wait(peers, inbox_->credit, own_flag - kFifoDepth);
     if (failed_) return;
     char* own_entry = entry(outbox_, step);
     for_each_lane(peers, [&](int lane) {
       auto* to = reinterpret_cast<uint4*>(shuffle_pointer(own_entry, lane)) + lane_id();
-      const auto* from = reinterpret_cast<const uint4*>(buffer(slot)) + lane_id();
+      const auto* from = reinterpret_cast<const uint4*>(buffer(buffer_id)) + lane_id();
 #pragma unroll
       for (int first = 0; first < kEntryBytes / 16; first += 32) {
         bool is_due = (first + lane_id()) * 16 < lines.bytes;
         store_lines(comm_.self(), to + first, is_due ? from[first] : uint4{}, is_due);
       }
-      slot += each;
+      buffer_id += each;
     });
     __syncwarp();  // So the release covers every lane's stores.
     if (fenced_ && among(peers)) store_release(head(outbox_, step), own_flag);
@@ -151,22 +153,22 @@ class Channel {
     }
   }
 
-  // Calls `use(group, slot)` with the messages of groups of `sources` in the buffers from `slot`
-  // on, in order of rank. Every step is received once. If `own` is not null, this rank did not send
-  // to itself, and its message is read from there.
+  // Calls `use(group, buffer_id)` with the messages of groups of `sources` in the buffers from
+  // `buffer_id` on, in order of rank. Every step is received once. If `own` is not null, this rank
+  // did not send to itself, and its message is read from there.
   template <class Use>
   MOE_INLINE void receive_groups(unsigned sources, const char* own, int bytes, int step, Use use) {
-    in_groups(sources, [&](unsigned group, int slot) {
-      fetch(group, own, slot, bytes, step);
-      if (!failed_) use(group, slot);
+    in_groups(sources, [&](unsigned group, int buffer_id) {
+      fetch(group, own, buffer_id, bytes, step);
+      if (!failed_) use(group, buffer_id);
     });
     if (!Backend::kIsNetwork && has_peer()) return_credit(step);
   }
 
   template <class Use>
   MOE_INLINE void receive(unsigned sources, const char* own, int bytes, int step, Use use) {
-    receive_groups(sources, own, bytes, step, [&](unsigned group, int slot) {
-      for_each_lane(group, [&](int source) { use(source, buffer(slot++)); });
+    receive_groups(sources, own, bytes, step, [&](unsigned group, int buffer_id) {
+      for_each_lane(group, [&](int source) { use(source, buffer(buffer_id++)); });
     });
   }
 
@@ -353,7 +355,7 @@ class Channel {
 
   // A burst is put together in the mirror. There an entry's head still has the flag of its last
   // burst, whose credit frees the entry both in the mirror and at the peer.
-  MOE_INLINE void add_to_burst(unsigned peers, int slot, bool each, int bytes) {
+  MOE_INLINE void add_to_burst(unsigned peers, int buffer_id, bool each, int bytes) {
     uint64_t last = head(outbox_, sent_.number);
     bool needs_credit = among(peers) && sent_.bytes == 0 && last > comm_.earlier_steps();
     wait(__ballot_sync(kAllLanes, needs_credit), inbox_->credit, last);
@@ -362,8 +364,8 @@ class Channel {
     for_each_lane(failed_ ? 0 : peers, [&](int lane) {
       auto* staged = reinterpret_cast<uint4*>(shuffle_pointer(own_end, lane));
       for (int i = lane_id(); i < bytes / 16; i += 32)
-        staged[i] = reinterpret_cast<const uint4*>(buffer(slot))[i];
-      slot += each;
+        staged[i] = reinterpret_cast<const uint4*>(buffer(buffer_id))[i];
+      buffer_id += each;
     });
     if (among(peers)) sent_.bytes += bytes;
     __syncwarp();  // The buffers are free again.
@@ -400,9 +402,9 @@ class Channel {
 
   // Waits for the messages of `group`, and only then copies them in: nothing promises that a bulk
   // copy reads a line's data no sooner than its flag.
-  MOE_INLINE void fetch(unsigned group, const char* own, int slot, int bytes, int step) {
+  MOE_INLINE void fetch(unsigned group, const char* own, int buffer_id, int bytes, int step) {
     Lines lines(bytes);
-    char* to = buffer(slot + lanes_before(group));
+    char* to = buffer(buffer_id + lanes_before(group));
     unsigned local = own ? group & self() : 0, remote = group & ~local;
     copier_.load(local, to, own, bytes);
     char* from = entry(inbox_, step);
@@ -419,7 +421,7 @@ class Channel {
     BulkCopier::fence_global();
     copier_.load(failed_ ? 0 : remote, to, from, lines.bytes);
     copier_.wait_for_loads();
-    auto* words = reinterpret_cast<uint64_t*>(buffer(slot));
+    auto* words = reinterpret_cast<uint64_t*>(buffer(buffer_id));
 #pragma unroll 1
     for (unsigned left = group; left != 0; left &= left - 1, words += kEntryWords) {
       if ((left & -left) != local && lines.displaces)

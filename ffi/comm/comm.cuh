@@ -122,7 +122,8 @@ class Comm : public Rank {
   }
 
   // The whole block calls it. The call fails if the host has given up waiting for a rank, if the
-  // running program has this device elsewhere in its mesh than the group, or over a refused plan.
+  // running program has this device elsewhere in its mesh than the group, or over a refused
+  // placement.
   MOE_INLINE bool check_arguments() {
     int absent = params().absent_rank;
     Cause cause = absent >= 0                           ? Cause::kMissing

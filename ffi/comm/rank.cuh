@@ -17,7 +17,7 @@ struct CommParams {
   uint32_t steps;       // The most steps that any FIFO takes in this call.
   int warp_memory_offset;
   int warp_memory_bytes;
-  int shared_buffers;  // The XLA buffers that peers may touch, each in a numbered slot.
+  int shared_buffers;  // The XLA buffers that peers may touch, each under a number.
   uint64_t offsets[kMaxSharedBuffers];
 
   // Dynamic shared memory starts with two tables: the peers, and their shared buffers' addresses.
@@ -96,8 +96,8 @@ class Rank {
     return fifo(peer, channel, outbox_index(peer));
   }
   // The room that `owner` has for this call's low-latency messages.
-  __device__ char* slots(int owner) const {
-    return workspace(owner) + self().slots_offset() + parity() * self().slots_bytes;
+  __device__ char* cells(int owner) const {
+    return workspace(owner) + self().cells_offset() + parity() * self().cells_bytes;
   }
   // Room for kMaxCounts integers, in which a work item leaves its counts for the next phase.
   __device__ int* item_counts(int item) const {
@@ -106,11 +106,11 @@ class Rank {
 
   // One of the XLA buffers of `peer`, for plain loads and stores. Valid after Handshake::wait().
   template <class T = char>
-  __device__ T* peer_buffer(int slot, int peer) const {
-    return reinterpret_cast<T*>(addresses()[slot * size() + peer]);
+  __device__ T* peer_buffer(int buffer, int peer) const {
+    return reinterpret_cast<T*>(addresses()[buffer * size() + peer]);
   }
-  __device__ void set_peer_buffer(int slot, int peer, uint64_t offset) const {
-    addresses()[slot * size() + peer] = peers()[peer].pool + offset;
+  __device__ void set_peer_buffer(int buffer, int peer, uint64_t offset) const {
+    addresses()[buffer * size() + peer] = peers()[peer].pool + offset;
   }
 
  protected:

@@ -1,5 +1,5 @@
 // The workspace is memory on each rank that all peers can write to, with its mailboxes, and FIFOs
-// or slots.
+// or cells.
 //
 // A flag is a 64-bit word that only grows, mostly to an epoch: the number of a call, counted alike
 // on all ranks. So flags are never cleared, and waits compare them with >=. Each lies in its
@@ -19,7 +19,14 @@ constexpr int kMaxSharedBuffers = kMaxFields + 3;
 constexpr int kMaxCounts = kMaxExperts + kMaxRanks + 32;
 
 // Higher values name the collectives that are built on these calls: see runtime/error_message.h.
-enum class CallKind : uint8_t { kNone, kDispatch, kRedispatch, kScale, kCombine };
+enum class CallKind : uint8_t {
+  kNone,
+  kDispatch,
+  kRedispatch,
+  kWeightedRedispatch,
+  kCombine,
+  kLending
+};
 enum class Cause : uint8_t {
   kNone,
   kMissing,
@@ -178,7 +185,7 @@ struct RankView {
   int fifo_blocks;     // How many blocks have FIFOs.
   int block_channels;  // How many channels each of them has.
   int window;          // kWindowRanks, unless a test asks for less.
-  int slots_bytes;     // The room for one call's low-latency messages, which may be none.
+  int cells_bytes;     // The room for one call's low-latency messages, which may be none.
   int shared_bytes;    // The most dynamic shared memory that a block may take.
   uint32_t position;   // The rank's flat index in the whole mesh.
   bool fenced;         // Whether a link may tear a 128-byte store.
@@ -190,16 +197,16 @@ struct RankView {
   MOE_HOST_DEVICE int windows() const { return (size + window - 1) / window; }
 
   // A workspace is a mailbox per rank, a row of counts per work item, a FIFO per channel and rank,
-  // and slots for each parity. Over a network a mirror of it follows, where a rank puts together
+  // and cells for each parity. Over a network a mirror of it follows, where a rank puts together
   // what it sends.
   MOE_HOST_DEVICE size_t counts_offset() const { return size * sizeof(Mailbox); }
   MOE_HOST_DEVICE size_t fifos_offset() const {
     return counts_offset() + max_blocks * kMaxCounts * sizeof(int32_t);
   }
-  MOE_HOST_DEVICE size_t slots_offset() const {
+  MOE_HOST_DEVICE size_t cells_offset() const {
     return fifos_offset() + fifo_blocks * block_channels * size * fifo_bytes(networked);
   }
-  MOE_HOST_DEVICE size_t mirror_offset() const { return slots_offset() + 2 * slots_bytes; }
+  MOE_HOST_DEVICE size_t mirror_offset() const { return cells_offset() + 2 * cells_bytes; }
   size_t workspace_bytes() const { return mirror_offset() * (1 + networked); }
 };
 

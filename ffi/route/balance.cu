@@ -1,13 +1,14 @@
 #include <climits>
 
 #include "base/threads.cuh"
-#include "route/plan.h"
+#include "route/placement.h"
 
 namespace moe {
 namespace {
 
-// A plan in a block's shared memory. The slots that hold an expert form a list, which starts at its
-// owner's. They take consecutive runs of the expert's choices, in the order of the list.
+// Who borrows what, in a block's shared memory. The slots that hold an expert form a list, which
+// starts at its owner's. They take consecutive runs of the expert's choices, in the order of the
+// list.
 struct Slots {
   int local_experts;
   int per_rank;
@@ -50,7 +51,7 @@ MOE_INLINE int first_largest(int count, Value value) {
 }
 
 // The whole block gives every choice to its expert's owner.
-__device__ void start_plan(const Balance& balance, const Slots& slots) {
+__device__ void start_loans(const Balance& balance, const Slots& slots) {
   for (int slot = threadIdx.x; slot < balance.ranks * slots.per_rank; slot += kThreads) {
     int rank = quotient(slot, slots.per_rank), local = slot - rank * slots.per_rank;
     int expert = rank * slots.local_experts + local;
@@ -118,11 +119,11 @@ __device__ void even_out(const Balance& balance, const Slots& slots) {
   }
 }
 
-// Each block makes the whole plan for itself, which is quicker than a second kernel.
+// Each block works out all loans for itself, which is quicker than a second kernel.
 __global__ void __launch_bounds__(kThreads) choose_slots(const __grid_constant__ Balance balance) {
-  extern __shared__ int plan_memory[];
-  Slots slots(balance, plan_memory);
-  start_plan(balance, slots);
+  extern __shared__ int loans_memory[];
+  Slots slots(balance, loans_memory);
+  start_loans(balance, slots);
   if (warp_id() == 0) even_out(balance, slots);
   __syncthreads();
 #pragma unroll 4

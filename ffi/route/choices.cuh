@@ -1,27 +1,27 @@
-// The entries of a plan, as the lanes of a warp hold them.
+// The entries of a placement, as the lanes of a warp hold them.
 #pragma once
 
 #include "base/threads.cuh"
-#include "route/plan.h"
+#include "route/placement.h"
 
 namespace moe {
 
-// One lane's entry of a plan.
+// One lane's entry of a placement.
 struct Choice {
   int rank = -1;
   int row = -1;
 
   // A Route is the user's data, so it may hold anything.
-  __device__ bool moves(const Plan& plan, int ranks) const {
-    return unsigned(rank) < unsigned(ranks) && unsigned(row) < unsigned(plan.layout.rows);
+  __device__ bool moves(const Placement& placement, int ranks) const {
+    return unsigned(rank) < unsigned(ranks) && unsigned(row) < unsigned(placement.layout.rows);
   }
 };
 
 // Lane j gets choice j of one of this rank's tokens.
-MOE_INLINE Choice load_choice(const Plan& plan, int token) {
-  if (lane_id() >= plan.top_k) return {};
-  int index = token * plan.top_k + lane_id();
-  return {plan.ranks[index], plan.rows[index]};
+MOE_INLINE Choice load_choice(const Placement& placement, int token) {
+  if (lane_id() >= placement.top_k) return {};
+  int index = token * placement.top_k + lane_id();
+  return {placement.ranks[index], placement.rows[index]};
 }
 
 // Returns the lanes with a choice of the same token and rank as this lane's, itself included, or 0

@@ -20,7 +20,7 @@ class ExpertRouter : public Router {
     // Each warp that routes has a cursor for each expert. The rows need shared memory too.
     int cursor_ints = self.shared_bytes < 128 * 1024 ? 4 * 1024 : 9 * 1024;
     int ranks = self.size;
-    int batches = ceil_div(routing.plan.tokens, 32 / routing.plan.top_k);
+    int batches = ceil_div(routing.placement.tokens, 32 / routing.placement.top_k);
     // Counts are sent in pairs, so every row of counters starts at a multiple of 8 bytes.
     RouterShape shape{ceil_div(routing.experts, ranks), round_up(routing.experts, 2)};
     shape.counts_first = blocks > 1 && (routing.splits || batches > kRecountedBatches * kWarps);
@@ -55,7 +55,7 @@ class ExpertRouter : public Router {
   // the counts as soon as it starts. Ids that come from splits do not exist that early.
   __device__ bool counts_in_prologue() const { return !shape_.counts_first && !routing_.splits; }
   __device__ void count_in_prologue() const {
-    if (counts_in_prologue()) count({0, plan().tokens}, first_rows());
+    if (counts_in_prologue()) count({0, placement().tokens}, first_rows());
   }
 
   // Starts each warp's cursors at the number of this rank's choices that come before its own.
@@ -130,7 +130,7 @@ class ExpertRouter : public Router {
     return find_group_starts([&](int expert, int start) { first_rows()[expert] += start; });
   }
 
-  // Writes the plan. Needs find_first_rows().
+  // Writes the placement. Needs find_first_rows().
   __device__ void place() const {
     for_each_own_batch([&](int index, bool holds_choice, int id) {
       record(index, holds_choice, id,
@@ -140,21 +140,22 @@ class ExpertRouter : public Router {
   }
 
   // Instead of place(), number() needs no counts from peers, so rows can leave before those arrive.
-  // It writes a plan whose rows count from this rank's first choice of each expert. Receivers add
-  // the rest with arrival_row(), and at the end place_numbered() turns it into the real plan.
+  // It writes a placement whose rows count from this rank's first choice of each expert. Receivers
+  // add the rest with arrival_row(), and at the end place_numbered() turns it into the real
+  // placement.
   __device__ void number() const {
     for_each_own_batch([&](int index, bool holds_choice, int id) {
       int position = advance_cursor(cursors(warp_id()), is_valid(id), id);
       if (!holds_choice) return;
-      plan().ranks[index] = is_valid(id) ? rank_of(id) : -1;
-      plan().rows[index] = position;
+      placement().ranks[index] = is_valid(id) ? rank_of(id) : -1;
+      placement().rows[index] = position;
     });
     __syncthreads();
   }
 
   __device__ void place_numbered() const {
     for_each_batch(tokens().part(warp_id(), kWarps), [&](int index, bool holds_choice, int id) {
-      record(index, holds_choice, id, place_choice(id, holds_choice ? plan().rows[index] : 0));
+      record(index, holds_choice, id, place_choice(id, holds_choice ? placement().rows[index] : 0));
     });
     __syncthreads();
   }
@@ -253,9 +254,9 @@ class ExpertRouter : public Router {
   // This and send() leave the last warps free for the handshake.
   __device__ void count(Range tokens, int* counters) const {
     constexpr int kInFlight = 8;
-    unsigned end = threadIdx.x < kFreeThreads ? tokens.end * plan().top_k : 0;
+    unsigned end = threadIdx.x < kFreeThreads ? tokens.end * placement().top_k : 0;
 #pragma unroll 1
-    for (unsigned first = tokens.begin * plan().top_k + threadIdx.x; first < end;
+    for (unsigned first = tokens.begin * placement().top_k + threadIdx.x; first < end;
          first += kInFlight * kFreeThreads) {
       int ids[kInFlight];
 #pragma unroll
@@ -275,12 +276,12 @@ class ExpertRouter : public Router {
     return row < 0 ? Choice{} : Choice{rank, row};
   }
 
-  // Enters a batch's choices in the plan and in the statistics.
+  // Enters a batch's choices in the placement and in the statistics.
   MOE_INLINE void record(int index, bool holds_choice, int id, Choice choice) const {
     bool kept = choice.rank >= 0;
     if (holds_choice) {
-      plan().ranks[index] = choice.rank;
-      plan().rows[index] = choice.row;
+      placement().ranks[index] = choice.rank;
+      placement().rows[index] = choice.row;
       route().kept[index] = kept;
     }
     if (is_leader(find_duplicates(kept, choice.rank, batch_.token_of_lane)))

@@ -1,9 +1,9 @@
 // Routing for the low-latency dispatch, in every layout. Each rank sends all of its ids to every
 // other, and each block routes the whole group's choices by itself. So one trip gives a rank both
-// its own plan and the rows of its arrivals. The public methods are in order of use.
+// its own placement and the rows of its arrivals. The public methods are in order of use.
 #pragma once
 
-#include "comm/slots.cuh"
+#include "comm/cells.cuh"
 #include "route/router.cuh"
 
 namespace moe {
@@ -15,13 +15,13 @@ class GroupRouter : public Router {
 
   __device__ GroupRouter(Comm& comm, const Routing& routing, const RouterShape& shape)
       : Router(comm, routing, shape, 0),
-        choices_(routing.plan.tokens * routing.plan.top_k),
-        stride_(stride_for(routing.plan)) {}
+        choices_(routing.placement.tokens * routing.placement.top_k),
+        stride_(stride_for(routing.placement)) {}
 
   static RouterShape shape_for(const Routing& routing, int ranks) {
     constexpr int kCursors = 8 * 1024;
     RouterShape shape{ceil_div(routing.experts, ranks), round_up(routing.experts, 4)};
-    int stride = stride_for(routing.plan), choices = ranks * stride;
+    int stride = stride_for(routing.placement), choices = ranks * stride;
     shape.warps =
         kPerRank ? 0 : std::min({ceil_div(choices, 32), kWarps, kCursors / shape.counters});
     shape.shared_bytes = counter_ints(shape, ranks) * sizeof(int) +
@@ -46,7 +46,7 @@ class GroupRouter : public Router {
 
   // For a warp. Each rank that one of this rank's tokens chose is in one lane, and -1 in the rest.
   __device__ int ranks_of(int token) const {
-    int id = lane_id() < plan().top_k ? own_ids()[token * plan().top_k + lane_id()] : -1;
+    int id = lane_id() < placement().top_k ? own_ids()[token * placement().top_k + lane_id()] : -1;
     return is_leader(find_duplicates(is_valid(id), rank_of(id))) ? rank_of(id) : -1;
   }
 
@@ -70,9 +70,10 @@ class GroupRouter : public Router {
   // For a warp. Each row of an arriving token is in one lane, and -1 in the rest.
   __device__ int rows_of(int source, int token) const {
     if (kPerRank)
-      return lane_id() == 0 ? source * plan().tokens + count_before(arriving(source), token) : -1;
-    int i = source * stride_ + token * plan().top_k + lane_id();
-    return lane_id() < plan().top_k && local_id(ids()[i]) >= 0 ? rows()[i] : -1;
+      return lane_id() == 0 ? source * placement().tokens + count_before(arriving(source), token)
+                            : -1;
+    int i = source * stride_ + token * placement().top_k + lane_id();
+    return lane_id() < placement().top_k && local_id(ids()[i]) >= 0 ? rows()[i] : -1;
   }
 
   // How many rows were sent to one of this rank's groups.
@@ -80,14 +81,15 @@ class GroupRouter : public Router {
     return kPerRank ? count(arriving(group)) : load_of(comm_.rank(), group);
   }
 
-  // Writes one item's part of the plan and the statistics. The warps take different jobs, from the
-  // last warp down, since the first ones have rows to receive.
+  // Writes one item's part of the placement and the statistics. The warps take different jobs, from
+  // the last warp down, since the first ones have rows to receive.
   MOE_INLINE void write_route(int item) const {
     int warp = (kWarps - 1 - warp_id()) * work_items() + item, warps = kWarps * work_items();
     auto turn_after = [&](int jobs) { return warp >= jobs ? warp - jobs : warp - jobs + warps; };
 #pragma unroll 1
-    for (int first = warp * batch_.tokens; first < plan().tokens; first += warps * batch_.tokens)
-      write_plan(first);
+    for (int first = warp * batch_.tokens; first < placement().tokens;
+         first += warps * batch_.tokens)
+      write_placement(first);
     if (warp == 1) write_rank_statistics();
     if (warp == 2 && !kPerRank) write_group_sizes();
 #pragma unroll 1
@@ -113,8 +115,8 @@ class GroupRouter : public Router {
   static constexpr int kIdsPerWord = sizeof(uint64_t) / sizeof(Id);
 
   // A rank's ids are padded with empty ones to whole words of a header.
-  MOE_HOST_DEVICE static int stride_for(const Plan& plan) {
-    return (plan.tokens * plan.top_k + kIdsPerWord - 1) & -kIdsPerWord;
+  MOE_HOST_DEVICE static int stride_for(const Placement& placement) {
+    return (placement.tokens * placement.top_k + kIdsPerWord - 1) & -kIdsPerWord;
   }
   MOE_HOST_DEVICE static int counter_ints(const RouterShape& shape, int ranks) {
     return (2 - kPerRank) * shape.counters + 8 * ranks + 2 + shape.warps * shape.counters / 2;
@@ -197,25 +199,26 @@ class GroupRouter : public Router {
       if (row < 0 && is_own) atomicAdd(&dropped(), 1);
       if (row < 0) return;
     }
-    int token = small_quotient(i - source * stride_, plan().top_k);
+    int token = small_quotient(i - source * stride_, placement().top_k);
     if (is_own) add(sent_to(rank), token);
     if (rank == comm_.rank()) add(arriving(source), token);
   }
 
   // A warp writes a batch. PerRank lists only a token's first choice on each rank.
-  MOE_INLINE void write_plan(int first_token) const {
-    bool holds_choice = batch_.holds_choice(first_token, plan().tokens);
-    int index = first_token * plan().top_k + lane_id(), id = holds_choice ? own_ids()[index] : -1;
+  MOE_INLINE void write_placement(int first_token) const {
+    bool holds_choice = batch_.holds_choice(first_token, placement().tokens);
+    int index = first_token * placement().top_k + lane_id(),
+        id = holds_choice ? own_ids()[index] : -1;
     int rank = rank_of(id), row = -1;
     if (!kPerRank) {
       if (is_valid(id)) row = rows()[comm_.rank() * stride_ + index];
     } else if (is_leader(find_duplicates(is_valid(id), rank, batch_.token_of_lane))) {
-      row = comm_.rank() * plan().tokens +
+      row = comm_.rank() * placement().tokens +
             count_before(sent_to(rank), first_token + batch_.token_of_lane);
     }
     if (!holds_choice) return;
-    plan().ranks[index] = row < 0 ? -1 : rank;
-    plan().rows[index] = row;
+    placement().ranks[index] = row < 0 ? -1 : rank;
+    placement().rows[index] = row;
     route().kept[index] = kPerRank ? is_valid(id) : row >= 0;
   }
 
@@ -231,10 +234,10 @@ class GroupRouter : public Router {
   // The tokens of a source that do not arrive have no local ids, so they fill its unused rows.
   MOE_INLINE void write_local_id(int i) const {
     int source = small_quotient(i, choices_), index = i - source * choices_;
-    int token = small_quotient(index, plan().top_k),
+    int token = small_quotient(index, placement().top_k),
         earlier = count_before(arriving(source), token);
     int position = arrives(source, token) ? earlier : count(arriving(source)) + token - earlier;
-    route().expert_ids[i + (position - token) * plan().top_k] =
+    route().expert_ids[i + (position - token) * placement().top_k] =
         local_id(ids()[source * stride_ + index]);
   }
 

@@ -4,7 +4,7 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "base/threads.cuh"
-#include "route/plan.h"
+#include "route/placement.h"
 
 namespace moe {
 

@@ -13,10 +13,10 @@ class RankRouter : public Router {
 
   static RouterShape shape_for(const Routing& routing, int ranks) {
     constexpr int kMostRecountedChoices = 4096;
-    const Plan& plan = routing.plan;
+    const Placement& placement = routing.placement;
     RouterShape shape{ceil_div(routing.experts, ranks), routing.experts + ranks + 1};
-    shape.counts_first =
-        plan.tokens > kTileTokens || plan.tokens * plan.top_k > kMostRecountedChoices;
+    shape.counts_first = placement.tokens > kTileTokens ||
+                         placement.tokens * placement.top_k > kMostRecountedChoices;
     shape.shared_bytes = shared_ints(shape, ranks) * sizeof(int);
     return shape;
   }
@@ -25,7 +25,7 @@ class RankRouter : public Router {
 
   // A small call is one tile, which every block marks in its prologue. Needs clear_marks().
   __device__ void mark_small_call() const {
-    if (!shape_.counts_first) mark<kFreeThreads, 4>(Range{0, plan().tokens}, /*counts=*/true);
+    if (!shape_.counts_first) mark<kFreeThreads, 4>(Range{0, placement().tokens}, /*counts=*/true);
   }
 
   // The first phase of a large call.
@@ -46,14 +46,14 @@ class RankRouter : public Router {
     for (unsigned peer = kFreeWarps - 1 - warp_id(); peer < comm_.size(); peer += kFreeWarps) {
       send_expert_counts(comm_, peer, totals(), routing_.experts);
       if (lane_id() != 0) continue;
-      int count = shape_.counts_first ? sent(peer) : position(peer, plan().tokens);
+      int count = shape_.counts_first ? sent(peer) : position(peer, placement().tokens);
       route().send_counts[peer] = count;
       send_token_count(comm_, peer, count);
     }
     if (threadIdx.x == kThreads / 4) *route().dropped = 0, *route().invalid = invalid();
   }
 
-  // Writes this item's part of the plan.
+  // Writes this item's part of the placement.
   MOE_INLINE void place_small_call() const {
     Range own = tokens().part(warp_id(), kWarps);
     int token = own.begin + batch_.token_of_lane;
@@ -85,7 +85,8 @@ class RankRouter : public Router {
     });
   }
 
-  // Writes a marked tile's part of the plan. It has no inner loops, which lets batches overlap.
+  // Writes a marked tile's part of the placement. It has no inner loops, which lets batches
+  // overlap.
   MOE_INLINE void place_tile(Range tile) const {
     constexpr int kInFlight = 4;
     int stride = kWarps * batch_.tokens;
@@ -98,7 +99,7 @@ class RankRouter : public Router {
 #pragma unroll
       for (int i = 0, own = first; i < kInFlight; ++i, own += stride) {
         int token = (own - tile.begin + batch_.token_of_lane) & (kTileTokens - 1);
-        place(own * plan().top_k + lane_id(), batch_.holds_choice(own, tile.end), ids[i],
+        place(own * placement().top_k + lane_id(), batch_.holds_choice(own, tile.end), ids[i],
               [&](int rank) {
                 return sent(rank) + word_starts(rank)[token >> 5] + marks_before(rank, token);
               });
@@ -108,7 +109,7 @@ class RankRouter : public Router {
 
   // Gives the marked `tokens` their rows of route.expert_ids on each of their ranks. A warp writes
   // a run of rows as whole lines, since a store to part of a sector makes L2 fetch the rest.
-  MOE_INLINE void send_local_ids(int slot, Range tokens, int tile_begin) const {
+  MOE_INLINE void send_local_ids(int buffer, Range tokens, int tile_begin) const {
     constexpr int kRunTokens = 128, kInFlight = 8;
     __shared__ uint8_t lists[kWarps][kRunTokens];
     uint8_t* listed = lists[warp_id()];
@@ -127,14 +128,15 @@ class RankRouter : public Router {
         rows += __popc(going);
       }
       __syncwarp();
-      int64_t row = comm_.rank() * plan().tokens + position(rank, begin - tile_begin);
-      int* to = comm_.peer_buffer<int>(slot, rank) + row * plan().top_k;
-      const int* from = routing_.ids + begin * plan().top_k;
-      int count = rows * plan().top_k, lead = reinterpret_cast<uint64_t>(to) / sizeof(int) % 32;
+      int64_t row = comm_.rank() * placement().tokens + position(rank, begin - tile_begin);
+      int* to = comm_.peer_buffer<int>(buffer, rank) + row * placement().top_k;
+      const int* from = routing_.ids + begin * placement().top_k;
+      int count = rows * placement().top_k,
+          lead = reinterpret_cast<uint64_t>(to) / sizeof(int) % 32;
       if (count <= 32) {  // One round, without the unrolled loop's instructions.
-        int own_row = small_quotient(lane_id(), plan().top_k);
+        int own_row = small_quotient(lane_id(), placement().top_k);
         if (lane_id() >= count) continue;
-        int id = from[lane_id() + (listed[own_row] - own_row) * plan().top_k];
+        int id = from[lane_id() + (listed[own_row] - own_row) * placement().top_k];
         store_global(to + lane_id(), local_id(id, rank));
         continue;
       }
@@ -144,8 +146,8 @@ class RankRouter : public Router {
 #pragma unroll
         for (int i = 0, at = first; i < kInFlight; ++i, at += 32) {
           int within = unsigned(at) < count ? at : 0;
-          int own_row = small_quotient(within, plan().top_k);
-          ids[i] = from[within + (listed[own_row] - own_row) * plan().top_k];
+          int own_row = small_quotient(within, placement().top_k);
+          ids[i] = from[within + (listed[own_row] - own_row) * placement().top_k];
         }
 #pragma unroll
         for (int i = 0, at = first; i < kInFlight; ++i, at += 32) {
@@ -164,14 +166,14 @@ class RankRouter : public Router {
     unsigned filler = warp_id() - kFillingWarps;
 #pragma unroll 1
     for (int first = 0; filler < kFillingWarps && first < comm_.size(); first += 32) {
-      int sources = min(comm_.size() - first, 32), choices = plan().tokens * plan().top_k;
+      int sources = min(comm_.size() - first, 32), choices = placement().tokens * placement().top_k;
       int count = lane_id() < sources ? wait_for_token_count(comm_, first + lane_id(), ok) : 0;
       if (item_ == 0 && filler == 0 && lane_id() < sources)
         route().recv_counts[first + lane_id()] = count;
 #pragma unroll 1
       for (int source = filler; source < sources; source += kFillingWarps) {
         int* ids = route().expert_ids + (first + source) * choices;
-        int used = __shfl_sync(kAllLanes, count, source) * plan().top_k;
+        int used = __shfl_sync(kAllLanes, count, source) * placement().top_k;
 #pragma unroll 1
         for (int i = used + item_ * 32 + lane_id(); i < choices; i += work_items() * 32)
           ids[i] = -1;
@@ -204,7 +206,7 @@ class RankRouter : public Router {
 
   template <int kMarkingThreads, int kInFlight>
   MOE_INLINE void mark(Range tile, bool counts) const {
-    int top_k = plan().top_k, choices = tile.size() * top_k;
+    int top_k = placement().top_k, choices = tile.size() * top_k;
     const int* first_id = routing_.ids + tile.begin * top_k;
 #pragma unroll 1
     for (int first = threadIdx.x; first < choices; first += kInFlight * kMarkingThreads) {
@@ -256,15 +258,15 @@ class RankRouter : public Router {
     }
   }
 
-  // The warp enters a batch's choices in the plan: only a token's first on each rank.
+  // The warp enters a batch's choices in the placement: only a token's first on each rank.
   template <class Position>
   MOE_INLINE void place(int index, bool holds_choice, int id, Position position_on) const {
     int rank = is_valid(id) ? rank_of(id) : 0;
-    int row = comm_.rank() * plan().tokens + position_on(rank);
+    int row = comm_.rank() * placement().tokens + position_on(rank);
     bool leader = is_leader(find_duplicates(is_valid(id), rank, batch_.token_of_lane));
     if (!holds_choice) return;
-    plan().ranks[index] = leader ? rank : -1;
-    plan().rows[index] = leader ? row : -1;
+    placement().ranks[index] = leader ? rank : -1;
+    placement().rows[index] = leader ? row : -1;
     route().kept[index] = is_valid(id);
   }
 

@@ -1,5 +1,6 @@
-// What the routers have in common. They turn expert ids into a plan, in which a row's position is
-// a prefix sum. Atomics only ever add up counts or set bits, so the plan is the same in every run.
+// What the routers have in common. They turn expert ids into a placement, in which a row's position
+// is a prefix sum. Atomics only ever add up counts or set bits, so the placement is the same in
+// every run.
 #pragma once
 
 #include <cuda/std/array>
@@ -26,11 +27,15 @@ struct RouterShape {
 class Router {
  public:
   __device__ Router(const Comm& comm, const Routing& routing, const RouterShape& shape, int item)
-      : comm_(comm), routing_(routing), shape_(shape), item_(item), batch_(routing.plan.top_k) {}
+      : comm_(comm),
+        routing_(routing),
+        shape_(shape),
+        item_(item),
+        batch_(routing.placement.top_k) {}
 
   // Item 0 takes the last tokens, so that its running counts end as the totals that it has to send.
   __device__ Range tokens() const {
-    return Range{0, plan().tokens}.part(work_items() - 1 - item_, work_items());
+    return Range{0, placement().tokens}.part(work_items() - 1 - item_, work_items());
   }
 
   // An id as one of a rank's experts, or -1. For any thread.
@@ -41,7 +46,7 @@ class Router {
   }
 
  protected:
-  __device__ const Plan& plan() const { return routing_.plan; }
+  __device__ const Placement& placement() const { return routing_.placement; }
   __device__ const RouteStatistics& route() const { return routing_.route; }
   __device__ bool is_valid(int id) const { return unsigned(id) < unsigned(routing_.experts); }
   __device__ int rank_of(int id) const { return small_quotient(id, shape_.local_experts); }
@@ -76,7 +81,7 @@ class Router {
   // This lane's id in the batch that starts at `first_token`, or -1.
   __device__ int load_id(int first_token, int end_token) const {
     return batch_.holds_choice(first_token, end_token)
-               ? routing_.ids[first_token * plan().top_k + lane_id()]
+               ? routing_.ids[first_token * placement().top_k + lane_id()]
                : -1;
   }
 
@@ -105,7 +110,7 @@ class Router {
 #pragma unroll
       for (int i = 1; i < kBatchesInFlight; ++i) ids[i - 1] = ids[i];
       ids[kBatchesInFlight - 1] = load_id(first + kBatchesInFlight * batch_.tokens, tokens.end);
-      use(first * plan().top_k + lane_id(), batch_.holds_choice(first, tokens.end), id);
+      use(first * placement().top_k + lane_id(), batch_.holds_choice(first, tokens.end), id);
     }
   }
 
@@ -124,7 +129,7 @@ class Router {
   }
 
   __device__ int row_within_capacity(int local, unsigned row) const {
-    const Layout& layout = plan().layout;
+    const Layout& layout = placement().layout;
     unsigned end = layout.rows;
     if (layout.kind != LayoutKind::kRagged) end = (local + 1) * quotient(end, layout.groups);
     return row < end ? int(row) : -1;
@@ -140,7 +145,7 @@ class Router {
   template <class Use>
   MOE_INLINE void for_each_expert_group(int rank, Use use) const {
     for_each_group(
-        plan().layout, [&](int local) { return load_of(rank, local); },
+        placement().layout, [&](int local) { return load_of(rank, local); },
         [&](const RowGroup& group) {
           if (group.index < shape_.local_experts)
             use(rank * shape_.local_experts + group.index, group);
@@ -157,7 +162,7 @@ class Router {
       for_each_expert_group(rank, [&](int expert, const RowGroup& group) {
         if (expert >= routing_.experts) return;
         use(expert, group.start);
-        if (plan().layout.must_fit && group.used_end - group.start < totals()[expert])
+        if (placement().layout.must_fit && group.used_end - group.start < totals()[expert])
           fits = comm_.fail(Cause::kOverflow, rank);
       });
     }
@@ -167,7 +172,7 @@ class Router {
   // One warp calls it.
   MOE_INLINE void write_group_sizes() const {
     for_each_expert_group(comm_.rank(), [&](int, const RowGroup& group) {
-      bool ragged = plan().layout.kind == LayoutKind::kRagged;
+      bool ragged = placement().layout.kind == LayoutKind::kRagged;
       route().expert_counts[group.index] = group.used_end - group.start;
       route().group_sizes[group.index] = (ragged ? group.end : group.used_end) - group.start;
     });

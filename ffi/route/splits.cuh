@@ -4,7 +4,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "comm/comm.cuh"
-#include "route/plan.h"
+#include "route/placement.h"
 
 namespace moe {
 
@@ -32,7 +32,7 @@ inline __device__ __noinline__ bool write_ids_of_runs(const Routing& routing, Ra
     }
     routing.ids[token] = low < routing.experts ? low : -1;
   }
-  return is_sound && end <= routing.plan.tokens;
+  return is_sound && end <= routing.placement.tokens;
 }
 
 // The whole block calls it, before it routes `tokens`. Bad splits fail the group.

@@ -1,5 +1,5 @@
 // Quantises a chunk of a row for the wire and dequantises it, in place, in a warp's buffer in
-// shared memory. jax_moe_comm/_transports/xla_wire.py has the same arithmetic.
+// shared memory. jax_moe_comm/_transports/xla/codec.py has the same arithmetic.
 //
 // One copy of these functions serves every kernel, so they take the dtype at run time. They work on
 // one segment at a time, a lane to each run of eight values, to take few of the caller's registers.

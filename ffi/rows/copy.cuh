@@ -9,7 +9,7 @@ namespace moe {
 
 // How a load of 16 bytes treats the caches. docs/performance.md has what each choice gains.
 enum class Caching {
-  kReadOnce,  // Its line is the first to go, which spares the plan and unread rows.
+  kReadOnce,  // Its line is the first to go, which spares the placement and unread rows.
   kL2Only,
   kOrdinary,
 };

@@ -1,7 +1,7 @@
 // Parts of rows as low-latency messages, which leave a lane of each line to the flag.
 #pragma once
 
-#include "comm/slots.cuh"
+#include "comm/cells.cuh"
 #include "rows/floats.cuh"
 
 namespace moe {

@@ -1,7 +1,7 @@
 // The arrays of rows that calls work on. On `direct`, peers read or write those marked "shared".
 #pragma once
 
-#include "route/plan.h"
+#include "route/placement.h"
 #include "rows/formats.h"
 
 namespace moe {
@@ -44,19 +44,19 @@ struct Payload {
   }
 };
 
-// For each choice: its row of `scaled` is its weight times its token's row of `x`, and its entry
+// For each choice: its row of `rows` is its weight times its token's row of `x`, and its entry
 // of `dots` is the dot product of that row of `x` with its row of `y`. Either may be left out.
-struct Scale {
-  Plan plan;
+struct WeightedRedispatch {
+  Placement placement;
   Codec codec;  // For `x`.
   int64_t row_bytes;
-  bool scales;
-  bool takes_dots;
+  bool gives_rows;
+  bool gives_dots;
   const char* x;        // shared
   const void* weights;  // shared
   char* packed;         // shared scratch, like a Field's
   const char* y;
-  char* scaled;
+  char* rows;
   void* dots;  // shared
 
   MOE_HOST_DEVICE Field x_field() const {
@@ -66,7 +66,7 @@ struct Scale {
 
 // Each token's row of `out` is the sum of its rows of `y`, weighted unless `weights` is null.
 struct Combine {
-  Plan plan;
+  Placement placement;
   Codec codec;  // For each rank's sum.
   Rounding rounding;
   int64_t row_bytes;
@@ -77,14 +77,16 @@ struct Combine {
   uint64_t poison;
 
   // `direct` stages the sums of duplicates, or all sums if they are to be quantised.
-  bool stages() const { return stages_sums(plan.expects_duplicates, codec.wire); }
-  int tokens_at_a_time(int ranks) const { return staged_tokens(plan.tokens, token_bytes(ranks)); }
+  bool stages() const { return stages_sums(placement.expects_duplicates, codec.wire); }
+  int tokens_at_a_time(int ranks) const {
+    return staged_tokens(placement.tokens, token_bytes(ranks));
+  }
   int64_t staging_bytes(int ranks) const { return tokens_at_a_time(ranks) * token_bytes(ranks); }
 
  private:
   int64_t token_bytes(int ranks) const {
     int64_t staged_bytes = codec.quantises() ? codec.packed_offset(row_bytes) : row_bytes;
-    return stages() * staged_bytes * staging_rows(plan.top_k, ranks);
+    return stages() * staged_bytes * staging_rows(placement.top_k, ranks);
   }
 };
 

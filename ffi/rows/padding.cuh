@@ -21,8 +21,8 @@ MOE_INLINE void zero_padding(const Layout& layout, const Payload& payload, int i
   });
 }
 
-MOE_INLINE void zero_padding(const Plan& plan, const Payload& payload, int item) {
-  zero_padding(plan.layout, payload, item, [&](int group) { return plan.filled[group]; });
+MOE_INLINE void zero_padding(const Placement& placement, const Payload& payload, int item) {
+  zero_padding(placement.layout, payload, item, [&](int group) { return placement.filled[group]; });
 }
 
 }  // namespace moe

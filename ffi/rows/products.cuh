@@ -25,23 +25,24 @@ MOE_INLINE typename F::Sum dot(const typename F::RowChunk& a, const typename F::
 
 // Multiplies a chunk of a token into each of its rows here. Each choice's lane adds to `own_dot`.
 template <class F>
-MOE_INLINE void multiply_chunk(const Scale& scale, const Arrival<typename F::Sum>& arrival,
+MOE_INLINE void multiply_chunk(const WeightedRedispatch& redispatch,
+                               const Arrival<typename F::Sum>& arrival,
                                const typename F::RowChunk& x, int64_t offset,
                                typename F::Sum& own_dot) {
-  int64_t bytes_left = scale.row_bytes - offset;
+  int64_t bytes_left = redispatch.row_bytes - offset;
   for_each_lane(arrival.duplicates, [&](int lane) {
-    int64_t start = __shfl_sync(kAllLanes, arrival.row, lane) * scale.row_bytes + offset;
+    int64_t start = __shfl_sync(kAllLanes, arrival.row, lane) * redispatch.row_bytes + offset;
     typename F::RowChunk y;
-    if (scale.takes_dots) y.load(scale.y + start, bytes_left);
-    if (scale.scales) {
+    if (redispatch.gives_dots) y.load(redispatch.y + start, bytes_left);
+    if (redispatch.gives_rows) {
       auto weight = __shfl_sync(kAllLanes, arrival.weight, lane);
       typename F::RowChunk product;
 #pragma unroll
       for (int i = 0; i < F::kWords; ++i)
         product.words[i] = F::narrow(F::scaled(x.words[i], weight));
-      product.store(scale.scaled + start, bytes_left);
+      product.store(redispatch.rows + start, bytes_left);
     }
-    if (scale.takes_dots) {
+    if (redispatch.gives_dots) {
       auto part = dot<F>(x, y);
       if (lane == lane_id()) own_dot = add(own_dot, part);
     }
@@ -50,18 +51,18 @@ MOE_INLINE void multiply_chunk(const Scale& scale, const Arrival<typename F::Sum
 
 // Zeroes what no choice writes: unused rows, and the dots of this rank's choices that do not move.
 template <class Sum>
-__device__ void zero_unused(const Scale& scale, int ranks, int item) {
-  const Plan& plan = scale.plan;
-  if (scale.scales) {
+__device__ void zero_unused(const WeightedRedispatch& redispatch, int ranks, int item) {
+  const Placement& placement = redispatch.placement;
+  if (redispatch.gives_rows) {
     for_each_gap(
-        plan.layout, [&](int group) { return plan.filled[group]; },
-        [&](Range gap) { zero_rows(scale.scaled, scale.row_bytes, gap, item); });
+        placement.layout, [&](int group) { return placement.filled[group]; },
+        [&](Range gap) { zero_rows(redispatch.rows, redispatch.row_bytes, gap, item); });
   }
-  if (scale.takes_dots) {
-    Range choices = Range{0, plan.tokens * plan.top_k}.part(item, work_items());
+  if (redispatch.gives_dots) {
+    Range choices = Range{0, placement.tokens * placement.top_k}.part(item, work_items());
     for (int i = choices.begin + threadIdx.x; i < choices.end; i += kThreads) {
-      if (!Choice{plan.ranks[i], plan.rows[i]}.moves(plan, ranks))
-        static_cast<Sum*>(scale.dots)[i] = 0;
+      if (!Choice{placement.ranks[i], placement.rows[i]}.moves(placement, ranks))
+        static_cast<Sum*>(redispatch.dots)[i] = 0;
     }
   }
 }

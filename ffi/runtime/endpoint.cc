@@ -13,7 +13,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   // About 30 years, which keeps sums of deadlines far from overflow.
   constexpr double kLongestTimeoutNs = 1e18;
   constexpr int kFifoBlocks = 32;
-  constexpr int kSlotsBytes = 8 << 20;
+  constexpr int kCellsBytes = 8 << 20;
   int fifos = options.networked ? 512 : 4096;  // About 117 and 75 MiB.
   DeviceScope scope(options.device);
   check(cudaDeviceGetAttribute(&view_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
@@ -55,7 +55,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   view_.fenced = options.fenced || options.networked;
   view_.networked = options.networked;
   // Low-latency messages need links that are not fenced. A group with FIFOs never sends them.
-  view_.slots_bytes = options.has_fifos || view_.fenced ? 0 : kSlotsBytes;
+  view_.cells_bytes = options.has_fifos || view_.fenced ? 0 : kCellsBytes;
 }
 
 SharedHandle Endpoint::allocate_workspace(bool for_fabric) {

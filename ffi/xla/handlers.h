@@ -1,4 +1,4 @@
-// What the XLA FFI handlers have in common. jax_moe_comm/_transports/cuda.py emits calls to them.
+// What the XLA FFI handlers have in common. jax_moe_comm/_transports/cuda/ emits calls to them.
 #pragma once
 
 #include <map>

@@ -1,5 +1,5 @@
 // The XLA FFI handlers whose work on the GPU involves no other rank.
-#include "route/plan.h"
+#include "route/placement.h"
 #include "runtime/driver.h"
 #include "xla/handlers.h"
 

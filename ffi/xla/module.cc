@@ -21,7 +21,7 @@ std::string bus_id(int device) {
   return name;
 }
 
-// NVLink shows in that it carries atomics.
+// NVLink carries atomics, but so does PCIe under some settings, so Python asks NVML too.
 std::string link_between(int device, int peer) {
   if (peer == device) return "self";
   auto has = [&](cudaDeviceP2PAttr attribute) {

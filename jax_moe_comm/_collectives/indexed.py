@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_moe_comm import _checks, _primitives, _sharding
-from jax_moe_comm._payload import Payload, leading_size
+from jax_moe_comm._base import checks, sharding
+from jax_moe_comm._base.indexing import are_runs_within, count, put
+from jax_moe_comm._collectives.splits import dispatch_splits
+from jax_moe_comm._collectives.whole import agree, shuffle
+from jax_moe_comm._ops.names import name_route, name_rows
+from jax_moe_comm._ops.payload import Payload, leading_size
+from jax_moe_comm._ops.pick import pick
 from jax_moe_comm._plan import Kind, Path, Pattern, RowLayout, Team
-from jax_moe_comm._transports.indexing import are_runs_within, count, put
 
 Array = jax.Array
 
@@ -27,40 +31,38 @@ class _Side(NamedTuple):
 def all_to_all_indexed(
     team: Team, x: Any, send: tuple[Any, Any], receive: tuple[Any, Any], capacity: int, wire: Any
 ) -> Any:
-    capacity = _checks.integer("capacity", capacity, 0, _checks.MAX_ROWS)
-    tokens = leading_size("x", x, _checks.MAX_ROWS)
+    capacity = checks.integer("capacity", capacity, 0, checks.MAX_ROWS)
+    tokens = leading_size("x", x, checks.MAX_ROWS)
     payload = Payload(x, tokens, wire)
     sides = _side("send", *send, team.size, tokens), _side("recv", *receive, team.size, capacity)
-    (sent, received), matrices = _sharding.vary_alike((sides, payload.as_matrices()), team.axes)
-    announced = _primitives.shuffle(
-        team, Pattern("all_to_all", part_of=_NAME), sent.counts[:, None]
-    )
-    announced = _primitives.name_route(announced)
-    is_sound = _primitives.agree(
+    (sent, received), matrices = sharding.vary_alike((sides, payload.as_matrices()), team.axes)
+    announced = shuffle(team, Pattern("all_to_all", part_of=_NAME), sent.counts[:, None])
+    announced = name_route(announced)
+    is_sound = agree(
         team,
         sent.is_sound
         & received.is_sound
         & (count(received.indices, capacity) <= 1).all()
         & (announced[:, 0] == received.counts).all(),
     )
-    plan, _, arrived = _primitives.dispatch_splits(
+    placement, _, arrived = dispatch_splits(
         Path(team, RowLayout(Kind.RAGGED, (len(received.indices),), 1, False), _NAME),
         len(sent.indices),
         jnp.where(is_sound, sent.counts, -1)[:, None],  # A negative split stops all rows.
-        [_primitives.pick(matrix, sent.indices, is_sound) for matrix in matrices],
+        [pick(matrix, sent.indices, is_sound) for matrix in matrices],
         payload.wires,
     )
-    is_complete, arrived = _primitives.name_route(plan.is_sound), _primitives.name_rows(arrived)
+    is_complete, arrived = name_route(placement.is_sound), name_rows(arrived)
     entries = lax.iota(jnp.int32, len(received.indices))
     entry_of_row = put(jnp.full(capacity, -1, jnp.int32), received.indices, entries)
-    rows = [_primitives.pick(matrix, entry_of_row, is_complete) for matrix in arrived]
+    rows = [pick(matrix, entry_of_row, is_complete) for matrix in arrived]
     return payload.from_matrices(rows, (capacity,))
 
 
 def _side(name: str, indices: Any, counts: Any, ranks: int, rows: int) -> _Side:
-    indices = _sharding.with_explicit_spec(_checks.int32_array(f"{name}_indices", indices))
-    counts = _sharding.with_explicit_spec(_checks.one_per_rank(f"{name}_counts", counts, ranks))
-    most = _checks.MAX_ROWS // ranks
+    indices = sharding.with_explicit_spec(checks.int32_array(f"{name}_indices", indices))
+    counts = sharding.with_explicit_spec(checks.one_per_rank(f"{name}_counts", counts, ranks))
+    most = checks.MAX_ROWS // ranks
     if indices.ndim != 1 or len(indices) > most:
         raise ValueError(
             f"{name}_indices must be a vector of at most {most} entries, but has shape "

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from jax_moe_comm._compat import distributed_store
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.compat import distributed_store
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import deadlocks
 from jax_moe_comm._runtime.rounds import ALL_CAME, Round
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import devices, fabric, links, nccl, nvshmem, peers, topology, watchdog
 from jax_moe_comm._runtime.bootstrap import Bootstrap, attempt_to
 from jax_moe_comm._runtime.failures import FailureAgreement

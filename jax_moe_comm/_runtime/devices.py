@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_moe_comm._compat import is_compile_only, outside_any_trace
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.compat import is_compile_only, outside_any_trace
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import watchdog
 from jax_moe_comm._runtime.native import library, target_name
 

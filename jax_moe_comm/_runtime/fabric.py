@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import devices, nvml, peers
 from jax_moe_comm._runtime.bootstrap import Bootstrap
 from jax_moe_comm._runtime.native import library

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 
 _TIMEOUT = 60.0
 _MAX_DESCRIPTORS = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 
 
 def target_name(transport: str, handler: str) -> str:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime.bootstrap import Bootstrap
 from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.peers import Member

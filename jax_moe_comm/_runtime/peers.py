@@ -9,7 +9,7 @@ import socket
 import threading
 from typing import Any, NamedTuple
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import handles
 from jax_moe_comm._runtime.bootstrap import Bootstrap
 from jax_moe_comm._runtime.native import library

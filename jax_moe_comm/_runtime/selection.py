@@ -2,14 +2,11 @@
 
 import contextlib
 import dataclasses
-import inspect
-import traceback
-import warnings
 
 import jax
 import numpy as np
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError, warn_caller
 from jax_moe_comm._plan import Hops, Team
 from jax_moe_comm._runtime import devices, fabric, topology
 from jax_moe_comm._runtime.bootstrap import Bootstrap, PeerAbsentError, attempt_to
@@ -124,10 +121,7 @@ def _fall_back(spec: GroupSpec, fallback: str, reason: str) -> None:
     if reason in _reasons_given:
         return
     _reasons_given.add(reason)
-    # The warning belongs to the line that made the group.
-    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
-    level = next(level for level, (frame, _) in frames if frame.f_code.co_filename != __file__)
-    warnings.warn(f"jax_moe_comm is {fallback}, because {reason}", stacklevel=level + 1)
+    warn_caller(f"jax_moe_comm is {fallback}, because {reason}")
 
 
 def _connect(spec: GroupSpec) -> tuple[Team, Connection | None]:

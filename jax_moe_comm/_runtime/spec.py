@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_moe_comm import _checks
-from jax_moe_comm._compat import is_compile_only
+from jax_moe_comm._base import checks
+from jax_moe_comm._base.compat import is_compile_only
 
 TRANSPORT_NAMES = ("auto", "direct", "stream", "nvshmem", "xla")
 # The SMs of a call that runs beside computation, unless the user says otherwise.
@@ -52,16 +52,16 @@ class GroupSpec:
         if transport not in TRANSPORT_NAMES:
             raise ValueError(f"transport must be one of {TRANSPORT_NAMES}, but got {transport!r}")
         if num_sms is not None:
-            num_sms = _checks.integer("num_sms", num_sms, 1)
-        if overlap := _checks.boolean("overlap", overlap):
+            num_sms = checks.integer("num_sms", num_sms, 1)
+        if overlap := checks.boolean("overlap", overlap):
             num_sms = num_sms or OVERLAP_SMS
-        timeout = _checks.positive_number("timeout", timeout)
+        timeout = checks.positive_number("timeout", timeout)
         if domain_size is not None:
-            domain_size = _checks.integer("domain_size", domain_size, 1)
+            domain_size = checks.integer("domain_size", domain_size, 1)
         spec = cls(mesh, axes, transport, num_sms, timeout, overlap, domain_size)
-        if spec.size > _checks.MAX_RANKS:
+        if spec.size > checks.MAX_RANKS:
             raise ValueError(
-                f"axis_name may span at most {_checks.MAX_RANKS} ranks, but {axis_name!r} spans "
+                f"axis_name may span at most {checks.MAX_RANKS} ranks, but {axis_name!r} spans "
                 f"{spec.size}"
             )
         if spec.size % (domain_size or 1):

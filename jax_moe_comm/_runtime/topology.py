@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
-from jax_moe_comm._errors import CommError
+from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import nccl
 
 

@@ -1,21 +1,19 @@
-"""The transports, which all make and follow the same plans.
+"""What a primitive lowers to: `cuda/`, `xla/`, or two hops of those. All make the same placements.
 
-A backend has `dispatch`, `dispatch_splits`, `copy`, `scale` and `combine`, and a backend for slices
-has `copy_slices` and `reduce_slices`. They run inside a fully manual `shard_map` when a primitive
-is lowered.
+Each has `dispatch`, `dispatch_splits`, `redispatch`, `weighted_redispatch` and `combine`, with the
+same arguments. They run inside a fully manual `shard_map`.
 """
 
 from types import ModuleType
 
-from jax_moe_comm._plan import Path, Team
-from jax_moe_comm._transports import cuda, cuda_slices, domains, xla, xla_slices
+from jax_moe_comm._plan import Team
+from jax_moe_comm._transports import cuda, domains, xla
 
 
-def backend(path: Path) -> ModuleType:
-    if path.team.hops:
-        return domains
-    return xla if path.team.transports == ("xla",) else cuda
+def backend(team: Team) -> ModuleType:
+    return domains if team.hops else flat_backend(team)
 
 
-def slices_backend(team: Team) -> ModuleType:
-    return xla_slices if team.transports == ("xla",) else cuda_slices
+def flat_backend(team: Team) -> ModuleType:
+    """For slices too, which a group of several domains moves in one hop, on `xla`."""
+    return xla if team.transports == ("xla",) else cuda

@@ -1,4 +1,4 @@
-"""Patterns of whole arrays: as XLA's own collectives, or as plans for the CUDA kernels."""
+"""Patterns of whole arrays: as XLA's own collectives, or as placements for the CUDA kernels."""
 
 import math
 
@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_moe_comm._checks import MAX_TOP_K
-from jax_moe_comm._plan import Kind, Path, Pattern, Plan, RowLayout, Team, sum_dtype
+from jax_moe_comm._base.bits import from_bits, to_bits
+from jax_moe_comm._base.checks import MAX_TOP_K
+from jax_moe_comm._plan import Kind, Path, Pattern, Placement, RowLayout, Team, sum_dtype
 from jax_moe_comm._transports import cuda, domains
-from jax_moe_comm._transports.bits import from_bits, to_bits
 
 Array = jax.Array
 
@@ -26,7 +26,7 @@ def run(team: Team, pattern: Pattern, x: Array) -> Array:
         moved = _with_collectives(team, pattern, _padded(x, max(8 // bits, 1)))
     else:
         width = _tile_width(x.shape[1], bits)
-        moved = _along_a_plan(team, pattern, _padded(x, width).reshape(-1, width))
+        moved = _along_a_placement(team, pattern, _padded(x, width).reshape(-1, width))
     return moved.reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -68,30 +68,30 @@ def _with_collectives(team: Team, pattern: Pattern, x: Array) -> Array:
     return from_bits(bits, x.dtype)
 
 
-def _along_a_plan(team: Team, pattern: Pattern, tiles: Array) -> Array:
+def _along_a_placement(team: Team, pattern: Pattern, tiles: Array) -> Array:
     rank, count = lax.axis_index(team.axes), len(tiles)
     path = Path(team, RowLayout(Kind.PER_RANK, (count,), 1, True), pattern.collective)
     index = jnp.arange(count, dtype=jnp.int32)[:, None]
 
-    def plan(ranks: Array, rows: Array, filled: Array | int = count) -> Plan:
+    def placement(ranks: Array, rows: Array, filled: Array | int = count) -> Placement:
         ranks, rows = jnp.broadcast_arrays(ranks, rows)
-        return Plan(ranks, rows, jnp.full(1, filled, jnp.int32))
+        return Placement(ranks, rows, jnp.full(1, filled, jnp.int32))
 
     if pattern.name == "broadcast":  # Every rank pulls, so their number has no limit.
-        return cuda.combine(path, plan(jnp.int32(pattern.root), index), tiles, None, None)
+        return cuda.combine(path, placement(jnp.int32(pattern.root), index), tiles, None, None)
     if pattern.name == "reduce":
         total = jnp.zeros(tiles.shape, sum_dtype(tiles.dtype))
         for first in range(0, team.size, MAX_TOP_K):
             sources = jnp.arange(first, min(first + MAX_TOP_K, team.size), dtype=jnp.int32)
-            sums = plan(jnp.where(rank == pattern.root, sources, -1), index)
+            sums = placement(jnp.where(rank == pattern.root, sources, -1), index)
             total += cuda.combine(path, sums, tiles, None, None).astype(total.dtype)
         return total.astype(tiles.dtype)
     if pattern.name == "all_to_all":
         share = count // team.size
-        moves = plan(index // share, rank * share + index % share)
+        moves = placement(index // share, rank * share + index % share)
     else:
         destinations, filled = np.full(team.size, -1, np.int32), np.zeros(team.size, np.int32)
         for source, destination in pattern.pairs:
             destinations[source], filled[destination] = destination, count
-        moves = plan(jnp.asarray(destinations)[rank], index, jnp.asarray(filled)[rank])
-    return cuda.copy(path, moves, [tiles], [None])[0]
+        moves = placement(jnp.asarray(destinations)[rank], index, jnp.asarray(filled)[rank])
+    return cuda.redispatch(path, moves, [tiles], [None])[0]

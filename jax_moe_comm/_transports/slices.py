@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_moe_comm._transports.indexing import bucket_of, pick_rows
+from jax_moe_comm._base.indexing import bucket_of, pick_rows
 
 Array = jax.Array
 

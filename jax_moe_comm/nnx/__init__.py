@@ -6,10 +6,10 @@ except ModuleNotFoundError as error:
     error.add_note("jax_moe_comm.nnx needs Flax, which the flax extra installs")
     raise
 
-from jax_moe_comm.nnx._experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU
-from jax_moe_comm.nnx._layer import MoE
-from jax_moe_comm.nnx._routers import Router
-from jax_moe_comm.nnx._statistics import Details, Stats
+from jax_moe_comm._layer.statistics import Details, Stats
+from jax_moe_comm._parts.experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm._parts.routers import Router
+from jax_moe_comm.nnx._module import MoE
 
 __all__ = [
     "ClampedSwiGLU",
@@ -22,6 +22,4 @@ __all__ = [
     "SwiGLU",
 ]
 
-# A pickle names the module of each class in it, and only this one is sure to stay.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+MoE.__module__ = __name__  # A pickle names the module of each class, and this one is sure to stay.

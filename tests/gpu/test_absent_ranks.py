@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jax_moe_comm._constants import DelayPoint, LowLatency
+from jax_moe_comm._base.constants import DelayPoint, LowLatency
 
 from cases import assert_close, assert_same, by_rank
 from trouble import (

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_moe_comm as moe
-from jax_moe_comm._constants import DelayPoint, LowLatency, packed_room, staged_tokens
+from jax_moe_comm._base.constants import DelayPoint, LowLatency, packed_room, staged_tokens
 
 import oracle
 from cases import assert_route, assert_same, assert_same_bits, by_rank, draw, draw_ids, run

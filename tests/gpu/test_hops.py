@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_moe_comm as moe
-from jax_moe_comm import _doctor, _report
+from jax_moe_comm._doctor import diagnosis
 from jax_moe_comm._runtime import devices
 
 import oracle
@@ -105,7 +105,7 @@ def test_check_raises_in_every_domain_when_a_rank_has_died(own_rig):
 def test_the_doctor_checks_and_times_every_transport(rig, tmp_path):
     def job(world):
         world.group(world.mesh()).close()  # The rig keeps other rigs from starting NVSHMEM with it.
-        return _report.write_report(path, world.process, lambda: _doctor.examine(2, [1]))
+        return report.write_report(path, world.process, lambda: diagnosis.examine(2, [1]))
 
     path = tmp_path / "report.txt"
     outcomes, report = rig.run_each(job, RANKS), path.read_text()

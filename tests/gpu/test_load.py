@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._constants import DelayPoint
+from jax_moe_comm._base.constants import DelayPoint
 
 import oracle
 from cases import assert_route, assert_same, by_rank, draw, draw_ids, draw_ragged, run

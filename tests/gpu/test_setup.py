@@ -18,7 +18,7 @@ from mixed import flags_with
 WITHOUT_A_POOL = """
 import runpy, sys, warnings
 import jax, jax_moe_comm as moe
-from jax_moe_comm import _doctor
+from jax_moe_comm._doctor import diagnosis
 warnings.simplefilter("always")
 demo = runpy.run_path(sys.argv[1])
 demo["main"]()
@@ -28,7 +28,7 @@ try:
     moe.Group(jax.make_mesh((jax.device_count(),), ("ep",)), "ep", transport="direct")
 except moe.CommError as error:
     print(error)
-_doctor.examine()
+diagnosis.examine()
 """
 
 WITHOUT_KERNELS = """

@@ -12,7 +12,7 @@
 namespace moe::direct {
 namespace {
 
-enum Slot { kYSlot = kFirstFreeSlot, kStagingSlot, kWeightsSlot };
+enum Buffer { kYBuffer = kFirstFreeBuffer, kStagingBuffer, kWeightsBuffer };
 
 template <class Weight>
 struct WeightedChoice {
@@ -23,10 +23,11 @@ struct WeightedChoice {
 // Lane j gets choice j of one of this rank's tokens.
 template <class Weight>
 MOE_INLINE WeightedChoice<Weight> load_weighted_choice(const Combine& combine, int token) {
-  const Plan& plan = combine.plan;
-  bool has_weight = combine.weights && lane_id() < plan.top_k;
+  const Placement& placement = combine.placement;
+  bool has_weight = combine.weights && lane_id() < placement.top_k;
   auto* weights = static_cast<const Weight*>(combine.weights);
-  return {load_choice(plan, token), has_weight ? weights[token * plan.top_k + lane_id()] : 1};
+  return {load_choice(placement, token),
+          has_weight ? weights[token * placement.top_k + lane_id()] : 1};
 }
 
 // One step of the pipeline: `bytes` of the rows of `token`, from `begin` on.
@@ -71,15 +72,16 @@ struct StagedSpan {
         sum</*kOnePerRank=*/false>(lanes, lasts, term, store);
       }
     };
-    for_arrived_rows<Sum>(comm, combine.plan, token, sources,
-                          combine.weights ? kWeightsSlot : kNoWeights,
+    for_arrived_rows<Sum>(comm, combine.placement, token, sources,
+                          combine.weights ? kWeightsBuffer : kNoWeights,
                           /*min_rows=*/kQuantises ? 1 : 2, stage);
   }
 
   // Consumes: adds up this rank's token, from its staged sums and its lone rows.
   MOE_INLINE void add_ranks(WeightedChoice<Sum> own) const {
     auto [choice, weight] = own;
-    unsigned duplicates = find_duplicates(choice.moves(combine.plan, comm.size()), choice.rank);
+    unsigned duplicates =
+        find_duplicates(choice.moves(combine.placement, comm.size()), choice.rank);
     unsigned leaders = __ballot_sync(kAllLanes, is_leader(duplicates));
     unsigned staged = leaders & __ballot_sync(kAllLanes, kQuantises || __popc(duplicates) > 1);
     char* out = combine.out + token * combine.row_bytes + begin;
@@ -96,7 +98,7 @@ struct StagedSpan {
       by_rank[position] = {staged_here, 1};
     } else if (among(leaders)) {
       by_rank[position] = {
-          comm.peer_buffer(kYSlot, choice.rank) + choice.row * combine.row_bytes + begin, weight};
+          comm.peer_buffer(kYBuffer, choice.rank) + choice.row * combine.row_bytes + begin, weight};
     }
     __syncwarp();
     Term term = by_rank[min(lane_id(), last)];
@@ -118,9 +120,9 @@ struct StagedSpan {
   // Where `owner` stages its sum for the token of `source`. A token has a row for each rank or for
   // each choice, whichever are fewer.
   __device__ char* staged_span(int source, int owner, int leaders_choice) const {
-    int top_k = combine.plan.top_k, rows = staging_rows(top_k, comm.size());
+    int top_k = combine.placement.top_k, rows = staging_rows(top_k, comm.size());
     int row = staged_token * rows + (rows == top_k ? leaders_choice : owner);
-    return comm.peer_buffer(kStagingSlot, source) + row * staged_offset(combine.row_bytes) +
+    return comm.peer_buffer(kStagingBuffer, source) + row * staged_offset(combine.row_bytes) +
            staged_offset(begin);
   }
 
@@ -228,9 +230,9 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
   using Sum = typename F::Sum;
   Comm comm(call.comm);
   Scheduler scheduler(comm, Phases::one_global(kReadsPeers), SendHandshake::kAtStart);
-  const Plan& plan = combine.plan;
+  const Placement& placement = combine.placement;
   auto work = [&](int, int item) {
-    Spans spans(combine.row_bytes, F::RowChunk::kBytes, plan.tokens);
+    Spans spans(combine.row_bytes, F::RowChunk::kBytes, placement.tokens);
     if (kIsLarge) spans.keep_short();
     auto fetch = [&](int task) {
       return load_weighted_choice<Sum>(combine, quotient(task, spans.count()));
@@ -238,9 +240,9 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
     auto add = [&](int task, const WeightedChoice<Sum>& fetched) {
       int token = quotient(task, spans.count()), span = task - token * spans.count();
       const Choice& choice = fetched.choice;
-      bool moves = choice.moves(plan, comm.size());
+      bool moves = choice.moves(placement, comm.size());
       unsigned lanes = __ballot_sync(kAllLanes, moves);
-      const char* row = moves ? comm.peer_buffer(kYSlot, choice.rank) : nullptr;
+      const char* row = moves ? comm.peer_buffer(kYBuffer, choice.rank) : nullptr;
       row += choice.row * combine.row_bytes;
       char* out = combine.out + token * combine.row_bytes;
       if (__any_sync(kAllLanes, __popc(find_duplicates(moves, choice.rank)) > 1)) {
@@ -256,7 +258,7 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
             .store(out + offset, bytes_left);
       });
     };
-    int tasks = plan.tokens * spans.count();
+    int tasks = placement.tokens * spans.count();
     // The wait for the handshake overlaps the first task's loads.
     for_each_task(Tasks::across_blocks(comm, 0, item, tasks, combine.row_bytes), fetch, add,
                   [&] { return scheduler.handshake.wait(); });
@@ -267,9 +269,10 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
 template <class F>
 void launch_kernel(CallBuilder& builder, const Combine& combine) {
   constexpr int64_t kCacheBytes = 48 << 20;
-  const Plan& plan = combine.plan;
+  const Placement& placement = combine.placement;
   if (!combine.stages()) {
-    int64_t rows = std::min<int64_t>(int64_t{plan.tokens} * plan.top_k, plan.layout.rows);
+    int64_t rows =
+        std::min<int64_t>(int64_t{placement.tokens} * placement.top_k, placement.layout.rows);
     bool is_large = rows * combine.row_bytes >= kCacheBytes;
     // Narrow words are slow either way, so they have one kernel.
     return builder.launch(is_large ? preloaded<combine_lone_rows<F, F::kIsWide>>
@@ -279,7 +282,7 @@ void launch_kernel(CallBuilder& builder, const Combine& combine) {
   int64_t shortest_span = combine.codec.wire == Wire::kNvfp4 ? combine.row_bytes : 0;
   bool quantises = combine.codec.quantises();
   auto count_spans = [&](int64_t span_bytes) { return ceil_div(combine.row_bytes, span_bytes); };
-  auto shape = PipelineShape::of(plan, builder, quantises, shortest_span, count_spans);
+  auto shape = PipelineShape::of(placement, builder, quantises, shortest_span, count_spans);
   add_row_loaders(builder);
   auto kernel = quantises ? preloaded<combine_staged_rows<F, true>>
                           : preloaded<combine_staged_rows<F, false>>;
@@ -288,21 +291,22 @@ void launch_kernel(CallBuilder& builder, const Combine& combine) {
   int at_a_time = combine.tokens_at_a_time(builder.comm.self.size);
   Range tokens{0, 0};
   do {
-    tokens = {tokens.end, tokens.end + std::min(at_a_time, plan.tokens - tokens.end)};
+    tokens = {tokens.end, tokens.end + std::min(at_a_time, placement.tokens - tokens.end)};
     builder.sign({tokens.end});
     builder.launch(kernel, combine, shape, tokens);
-  } while (tokens.end < plan.tokens);
+  } while (tokens.end < placement.tokens);
 }
 
 }  // namespace
 
 void launch(const Caller& caller, const Combine& combine) {
-  CallBuilder builder = start_call(caller, CallKind::kCombine, combine.plan, combine.row_bytes);
+  CallBuilder builder =
+      start_call(caller, CallKind::kCombine, combine.placement, combine.row_bytes);
   builder.sign_rows(combine.row_bytes, combine.codec);
   builder.sign({combine.weights != nullptr, combine.rounding.verbatim});
-  builder.share(kYSlot, combine.y);
-  builder.share(kStagingSlot, combine.staging);
-  builder.share(kWeightsSlot, combine.weights);
+  builder.share(kYBuffer, combine.y);
+  builder.share(kStagingBuffer, combine.staging);
+  builder.share(kWeightsBuffer, combine.weights);
   with_floats(combine.codec.type, is_wide(combine.row_bytes, combine.rounding),
               [&](auto floats) { launch_kernel<decltype(floats)>(builder, combine); });
 }

@@ -7,7 +7,7 @@
 namespace moe::direct {
 namespace {
 
-constexpr int kSpareSlot = 0;
+constexpr int kSpareBuffer = 0;
 
 // Where the copies of this rank's experts are. The whole block makes it, in its shared memory.
 class Copies {
@@ -57,7 +57,7 @@ class Copies {
       int rank = first + lane_id();
       int slot = rank < comm_.size() ? slots_[expert * comm_.size() + rank] : -1;
       char* copy =
-          slot < 0 ? nullptr : comm_.peer_buffer(kSpareSlot, rank) + slot * lending_.expert_bytes;
+          slot < 0 ? nullptr : comm_.peer_buffer(kSpareBuffer, rank) + slot * lending_.expert_bytes;
       for_each_lane(__ballot_sync(kAllLanes, slot >= 0),
                     [&](int lane) { use(shuffle_pointer(copy, lane)); });
     }
@@ -117,11 +117,10 @@ MOE_KERNEL add_gradients(MOE_PARAM Call call, MOE_PARAM Lending lending) {
 }  // namespace
 
 void launch(const Caller& caller, const Lending& lending) {
-  CallKind kind = lending.adds_gradients ? CallKind::kCombine : CallKind::kRedispatch;
-  CallBuilder builder(caller, kind, Plan{});
-  builder.sign(
-      {lending.local_experts, lending.spare_slots, lending.expert_bytes, int(lending.type)});
-  builder.share(kSpareSlot, lending.spare);
+  CallBuilder builder(caller, CallKind::kLending);
+  builder.sign({lending.adds_gradients, lending.local_experts, lending.spare_slots,
+                lending.expert_bytes, int(lending.type)});
+  builder.share(kSpareBuffer, lending.spare);
   builder.blocks = blocks_for(caller, lending.expert_bytes);
   builder.block_memory_bytes = Copies::shared_bytes(lending, caller.self.size);
   if (!lending.adds_gradients) return builder.launch(preloaded<lend_weights>, lending);

@@ -29,7 +29,7 @@ struct PipelineShape {
 
   // `count_spans(span_bytes)` gives a token's spans, and none may be under `shortest_span` bytes.
   template <class CountSpans>
-  static PipelineShape of(const Plan& plan, const CallBuilder& builder, bool quantises,
+  static PipelineShape of(const Placement& placement, const CallBuilder& builder, bool quantises,
                           int64_t shortest_span, CountSpans count_spans) {
     // What all blocks have produced and not yet consumed should fit the L2 cache. Quantised rows
     // take less room there, and their steps take longer. A call that leaves SMs to other work has
@@ -45,9 +45,9 @@ struct PipelineShape {
     if (shortest_span > 1 << 30) throw std::runtime_error("nvfp4 takes rows of at most 1 GiB");
 
     auto spans = [&](int shift) { return int(count_spans(int64_t{1} << shift)); };
-    auto step_bytes = [&](int shift) { return int64_t{plan.top_k} << shift; };
+    auto step_bytes = [&](int shift) { return int64_t{placement.top_k} << shift; };
     auto item_spans = [&](int shift) {
-      return ceil_div<int64_t>(int64_t{plan.tokens} * spans(shift), builder.blocks);
+      return ceil_div<int64_t>(int64_t{placement.tokens} * spans(shift), builder.blocks);
     };
     int shift = __builtin_ctz(RowLoader::kBufferBytes);
     while (int64_t{1} << shift < shortest_span) ++shift;
@@ -65,7 +65,7 @@ struct PipelineShape {
   __device__ Range spans_of(Range tokens) const {
     return {tokens.begin * spans, tokens.end * spans};
   }
-  // An even part of those, for a call whose plan is already written.
+  // An even part of those, for a call whose placement is already written.
   __device__ Range spans_of(Range tokens, int item) const {
     return spans_of(tokens).part(item, work_items());
   }
@@ -125,16 +125,17 @@ struct alignas(16) ArrivedRow {
 // to 32 of them at a time, the warp calls `use(row, duplicates)`. Each lane gets one row, and the
 // lanes that have rows of the same token. A lane that is left over gets no such lanes.
 template <class Weight, class Use>
-MOE_INLINE void for_arrived_rows(const Comm& comm, const Plan& plan, int token, Range sources,
-                                 int weights_slot, int min_rows, Use use) {
+MOE_INLINE void for_arrived_rows(const Comm& comm, const Placement& placement, int token,
+                                 Range sources, int weights_buffer, int min_rows, Use use) {
   constexpr int kInFlight = 4;
   auto* list = loader_of(comm).scratch<ArrivedRow<Weight>>();
 #pragma unroll 1
   for (int first = sources.begin; first < sources.end;) {
     // A batch here holds this one token of several ranks, so `batch.tokens` counts ranks.
-    TokenBatch batch(plan.top_k);
-    int choice = lane_id() - batch.token_of_lane * plan.top_k, index = token * plan.top_k + choice;
-    unsigned own_lanes = batch.lanes_of(batch.token_of_lane, plan.top_k);
+    TokenBatch batch(placement.top_k);
+    int choice = lane_id() - batch.token_of_lane * placement.top_k,
+        index = token * placement.top_k + choice;
+    unsigned own_lanes = batch.lanes_of(batch.token_of_lane, placement.top_k);
     int count = 0;
 #pragma unroll 1
     for (bool is_full = false; first < sources.end && !is_full;) {
@@ -147,16 +148,17 @@ MOE_INLINE void for_arrived_rows(const Comm& comm, const Plan& plan, int token, 
         // Each rank starts with a different source, to keep all links busy.
         int source = first + i * batch.tokens + batch.token_of_lane + comm.rank();
         if (source >= comm.size()) source -= comm.size();
-        ranks[i] = comm.peer_buffer<int>(kRanksSlot, source)[index];
-        rows[i] = {
-            source, choice, comm.peer_buffer<int>(kRowsSlot, source)[index],
-            weights_slot == kNoWeights ? 1 : comm.peer_buffer<Weight>(weights_slot, source)[index]};
+        ranks[i] = comm.peer_buffer<int>(kRanksBuffer, source)[index];
+        rows[i] = {source, choice, comm.peer_buffer<int>(kRowsBuffer, source)[index],
+                   weights_buffer == kNoWeights
+                       ? 1
+                       : comm.peer_buffer<Weight>(weights_buffer, source)[index]};
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (first >= sources.end) break;
         bool is_here =
-            ranks[i] == comm.rank() && Choice{ranks[i], rows[i].row}.moves(plan, comm.size());
+            ranks[i] == comm.rank() && Choice{ranks[i], rows[i].row}.moves(placement, comm.size());
         int own_rows = __popc(__ballot_sync(kAllLanes, is_here) & own_lanes);
         unsigned listed = __ballot_sync(kAllLanes, is_here && own_rows >= min_rows);
         is_full = count + __popc(listed) > 32;

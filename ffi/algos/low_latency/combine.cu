@@ -2,8 +2,8 @@
 //
 //   1. Item 0 sends every rank a header. By expert it asks for rows and brings their weights, which
 //      only the token's rank knows. In PerRank it says how many rows are coming.
-//   2. The experts' rank sends each token's weighted sum into a slot of the token's rank
-//      (comm/slots.cuh). By expert it needs the header first, so such a call takes two trips over
+//   2. The experts' rank sends each token's weighted sum into a cell of the token's rank
+//      (comm/cells.cuh). By expert it needs the header first, so such a call takes two trips over
 //      the links. In PerRank a row's place says whose it is, and the call takes one.
 //   3. The token's rank adds those sums in order of rank.
 //
@@ -31,27 +31,27 @@ class Combiner {
   __device__ Combiner(Comm& comm, const Combine& combine)
       : comm_(comm),
         combine_(combine),
-        plan_(combine.plan),
-        choices_(plan_.tokens * plan_.top_k),
+        placement_(combine.placement),
+        choices_(placement_.tokens * placement_.top_k),
         row_bytes_(combine.row_bytes),
         per_row_(ceil_div<unsigned>(row_bytes_, RowChunk::kBytes)) {}
 
-  __device__ bool is_per_rank() const { return plan_.layout.kind == LayoutKind::kPerRank; }
+  __device__ bool is_per_rank() const { return placement_.layout.kind == LayoutKind::kPerRank; }
   __device__ Range messages_of(int item) const {
-    return Range{0, plan_.tokens * per_row_}.part(item, work_items());
+    return Range{0, placement_.tokens * per_row_}.part(item, work_items());
   }
 
   // For the kernel's prologue.
-  MOE_INLINE void load_plan() const {
+  MOE_INLINE void load_placement() const {
     int source = kFreeThreads - 1 - threadIdx.x;
     bool has_source = is_per_rank() && source < comm_.size();
-    int filled = has_source ? plan_.filled[source] : 0;
+    int filled = has_source ? placement_.filled[source] : 0;
 #pragma unroll 1
     for (int i = threadIdx.x; i < choices_; i += kFreeThreads) {
-      Choice choice{plan_.ranks[i], plan_.rows[i]};
+      Choice choice{placement_.ranks[i], placement_.rows[i]};
       auto* weights = static_cast<const float*>(combine_.weights);
       own()[i] = {choice.row, weights ? weights[i] : 1};
-      ranks()[i] = choice.moves(plan_, comm_.size()) ? choice.rank : -1;
+      ranks()[i] = choice.moves(placement_, comm_.size()) ? choice.rank : -1;
     }
     if (has_source) rows_to_send()[source] = filled;
   }
@@ -67,8 +67,8 @@ class Combiner {
   MOE_INLINE bool wait_for_headers(Range messages) const {
     Range words{0, 1};
     if (!is_per_rank() && messages.size() != 0)
-      words = {token_of(messages.begin) * plan_.top_k,
-               (token_of(messages.end - 1) + 1) * plan_.top_k};
+      words = {token_of(messages.begin) * placement_.top_k,
+               (token_of(messages.end - 1) + 1) * placement_.top_k};
     return moe::wait_for_headers(comm_, words, [&](int source, int index, uint64_t word) {
       if (is_per_rank()) {
         rows_to_come()[source] = word;
@@ -83,7 +83,7 @@ class Combiner {
       int position = token_of(number), offset = offset_of(number);
       if (position >= rows_to_send()[source]) return;
       RowChunk message;
-      message.load(combine_.y + (source * plan_.tokens + position) * row_bytes_ + offset,
+      message.load(combine_.y + (source * placement_.tokens + position) * row_bytes_ + offset,
                    row_bytes_ - offset);
       message.send(comm_, source, number, row_bytes_ - offset);
     });
@@ -91,9 +91,11 @@ class Combiner {
 
   MOE_INLINE void send_sums(Range messages) const {
     for_each_source(comm_, messages, [&](int source, int number) {
-      int first = (token_of(number) - token_of(messages.begin)) * plan_.top_k;
-      Request asked = lane_id() < plan_.top_k ? request(source, first + lane_id()) : Request{-1};
-      unsigned lanes = __ballot_sync(kAllLanes, unsigned(asked.row) < unsigned(plan_.layout.rows));
+      int first = (token_of(number) - token_of(messages.begin)) * placement_.top_k;
+      Request asked =
+          lane_id() < placement_.top_k ? request(source, first + lane_id()) : Request{-1};
+      unsigned lanes =
+          __ballot_sync(kAllLanes, unsigned(asked.row) < unsigned(placement_.layout.rows));
       if (lanes == 0) return;
       int offset = offset_of(number);
       Terms<F, (kRowsInFlight + 2) / 2 + 1, Caching::kOrdinary> terms(
@@ -105,13 +107,13 @@ class Combiner {
 
   MOE_INLINE bool add_ranks(Range messages) const {
     __shared__ int lists[kWarps][kMaxTopK];
-    int* slots = lists[warp_id()];
+    int* cells = lists[warp_id()];
     // The first warps may still be sending.
 #pragma unroll 1
     for (int number = messages.begin + kWarps - 1 - warp_id(); number < messages.end;
          number += kWarps) {
       int token = token_of(number), offset = offset_of(number), bytes = row_bytes_ - offset;
-      int count = list_slots(number, token, slots);
+      int count = list_cells(number, token, cells);
       Total<F> total;
 #pragma unroll 1
       for (int first = 0; first < count; first += kRowsInFlight) {
@@ -121,12 +123,12 @@ class Combiner {
           late = -1;
 #pragma unroll
           for (int i = 0; i < kRowsInFlight; ++i)
-            sums[i].peek(comm_, slots[(first + i) % kMaxTopK], first + i < count ? bytes : 0);
+            sums[i].peek(comm_, cells[(first + i) % kMaxTopK], first + i < count ? bytes : 0);
 #pragma unroll
           for (int i = 0; i < kRowsInFlight; ++i) late = sums[i].has_come() ? late : first + i;
           return late < 0;
         };
-        if (!comm_.poll_together(have_come, [&] { return slots[late] % comm_.size(); }))
+        if (!comm_.poll_together(have_come, [&] { return cells[late] % comm_.size(); }))
           return false;
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; ++i) {
@@ -153,27 +155,27 @@ class Combiner {
     return reinterpret_cast<Request*>(rows_to_come() + comm_.size())[index * comm_.size() + source];
   }
 
-  // Lists the slots of the sums that make up one of this rank's messages, in order of rank.
-  MOE_INLINE int list_slots(int number, int token, int* slots) const {
-    int index = token * plan_.top_k + lane_id(),
-        rank = lane_id() < plan_.top_k ? ranks()[index] : -1;
+  // Lists the cells of the sums that make up one of this rank's messages, in order of rank.
+  MOE_INLINE int list_cells(int number, int token, int* cells) const {
+    int index = token * placement_.top_k + lane_id(),
+        rank = lane_id() < placement_.top_k ? ranks()[index] : -1;
     if (is_per_rank() && rank >= 0) {
       // A Route is the user's data. One that names a row that is not coming must not cause a wait.
-      int position = own()[index].row - comm_.rank() * plan_.tokens;
+      int position = own()[index].row - comm_.rank() * placement_.tokens;
       if (position < 0 || position > token || position >= rows_to_come()[rank]) rank = -1;
       number += (position - token) * per_row_;
     }
     unsigned leaders = __ballot_sync(kAllLanes, is_leader(find_duplicates(rank >= 0, rank)));
     int position = count_lower_ranks(leaders, rank, comm_.size());
     __syncwarp();
-    if (among(leaders)) slots[position] = RowChunk::slot(comm_, number, rank);
+    if (among(leaders)) cells[position] = RowChunk::cell(comm_, number, rank);
     __syncwarp();
     return __popc(leaders);
   }
 
   Comm& comm_;
   const Combine& combine_;
-  const Plan& plan_;
+  const Placement& placement_;
   int choices_;
   int row_bytes_;
   int per_row_;
@@ -197,28 +199,28 @@ MOE_KERNEL combine_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
     }
     comm.sync_ok(combiner.add_ranks(messages));
   };
-  scheduler.run(work, [&] { poison(combine); }, [&] { combiner.load_plan(); });
+  scheduler.run(work, [&] { poison(combine); }, [&] { combiner.load_placement(); });
 }
 
 template <int kWords>
 int64_t count_messages(const Combine& combine) {
-  return combine.plan.tokens * row_messages<kWords>(combine.row_bytes);
+  return combine.placement.tokens * row_messages<kWords>(combine.row_bytes);
 }
 
 // The block's memory in Combiner. An item's messages belong to at most `item_tokens` tokens.
 template <int kWords>
 int shared_bytes(const Caller& caller, const Combine& combine) {
-  const Plan& plan = combine.plan;
+  const Placement& placement = combine.placement;
   int blocks = blocks_for(caller, count_messages<kWords>(combine));
   int item_tokens =
-      plan.layout.kind == LayoutKind::kPerRank ? 0 : ceil_div(plan.tokens, blocks) + 2;
-  return (plan.tokens + caller.self.size * item_tokens) * plan.top_k * sizeof(Request) +
-         (plan.tokens * plan.top_k + 1 + 2 * caller.self.size) * sizeof(int);
+      placement.layout.kind == LayoutKind::kPerRank ? 0 : ceil_div(placement.tokens, blocks) + 2;
+  return (placement.tokens + caller.self.size * item_tokens) * placement.top_k * sizeof(Request) +
+         (placement.tokens * placement.top_k + 1 + 2 * caller.self.size) * sizeof(int);
 }
 
 template <int kWords>
 void launch_kernel(const Caller& caller, const Combine& combine) {
-  CallBuilder builder(caller, CallKind::kCombine, combine.plan);
+  CallBuilder builder(caller, CallKind::kCombine, combine.placement);
   builder.sign_rows(combine.row_bytes, combine.codec);
   builder.sign({combine.weights != nullptr, kWords});
   builder.blocks = blocks_for(caller, count_messages<kWords>(combine));
@@ -232,16 +234,16 @@ void launch_kernel(const Caller& caller, const Combine& combine) {
 }  // namespace
 
 bool fits(const Caller& caller, const Combine& combine) {
-  const Plan& plan = combine.plan;
-  // Row collectives make PerRank plans too, but those have no group of rows for each source.
-  bool has_usual_rows = plan.layout.kind != LayoutKind::kPerRank ||
-                        (plan.layout.groups == caller.self.size && !combine.weights &&
-                         plan.layout.rows == int64_t{caller.self.size} * plan.tokens);
-  return has_usual_rows && plan.tokens >= 1 && combine.row_bytes != 0 &&
-         int64_t{plan.tokens} * plan.top_k <= kMaxBodyWords && !combine.codec.quantises() &&
-         combine.codec.type != FloatType::kFloat64 && !combine.rounding.verbatim &&
-         is_wide(combine.row_bytes, combine.rounding) &&
-         fits_slots(caller, count_messages<kLongWords>(combine)) &&
+  const Placement& placement = combine.placement;
+  // Row collectives make PerRank placements too, but those have no group of rows for each source.
+  bool has_usual_rows = placement.layout.kind != LayoutKind::kPerRank ||
+                        (placement.layout.groups == caller.self.size && !combine.weights &&
+                         placement.layout.rows == int64_t{caller.self.size} * placement.tokens);
+  return has_usual_rows && placement.tokens >= 1 && combine.row_bytes != 0 &&
+         int64_t{placement.tokens} * placement.top_k <= kMaxBodyWords &&
+         !combine.codec.quantises() && combine.codec.type != FloatType::kFloat64 &&
+         !combine.rounding.verbatim && is_wide(combine.row_bytes, combine.rounding) &&
+         fits_cells(caller, count_messages<kLongWords>(combine)) &&
          shared_bytes<kLongWords>(caller, combine) <= kMostSharedBytes;
 }
 

@@ -1,9 +1,9 @@
 // The low-latency dispatch, for small batches. It takes one trip over the links, and has one phase:
 //
 //   1. Item 0 sends this rank's ids to every rank. Each item sends its part of the tokens, once to
-//      each of their ranks, into slots of the receivers' workspaces (comm/slots.cuh).
+//      each of their ranks, into cells of the receivers' workspaces (comm/cells.cuh).
 //   2. Each block waits for all ranks' ids, and routes them.
-//   3. Each item moves what the same item of every rank sent from the slots to its rows.
+//   3. Each item moves what the same item of every rank sent from the cells to its rows.
 //
 // No rank touches another's XLA buffers, so there is no handshake before and no barrier after.
 #include "algos/low_latency/messages.cuh"
@@ -34,7 +34,7 @@ struct FieldMessages {
     for (int index = 0, first = 0; index < dispatch.payload.count; ++index) {
       const Field& field = dispatch.payload.fields[index];
       int per_row = ceil_div<unsigned>(field.row_bytes, kBytes);
-      int end = first + dispatch.plan.tokens * per_row;
+      int end = first + dispatch.placement.tokens * per_row;
       use(FieldMessages{field, first, per_row, Range{first, end}.part(item, work_items())});
       first = end;
     }
@@ -75,7 +75,7 @@ MOE_INLINE void receive_tokens(const Comm& comm, const Router& router,
     if (!ok || !router.arrives(source, token)) return;
     MessageChunk<kWords> message;
     auto has_come = [&] {
-      message.peek(comm, message.slot(comm, number, source), row_bytes - offset);
+      message.peek(comm, message.cell(comm, number, source), row_bytes - offset);
       return message.has_come();
     };
     int row = router.rows_of(source, token);
@@ -91,7 +91,7 @@ template <int kWords, bool kPerRank>
 MOE_KERNEL dispatch_rows(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
                          MOE_PARAM RouterShape shape) {
   using Messages = FieldMessages<kWords>;
-  __builtin_assume((dispatch.plan.layout.kind == LayoutKind::kPerRank) == kPerRank);
+  __builtin_assume((dispatch.placement.layout.kind == LayoutKind::kPerRank) == kPerRank);
   Comm comm(call.comm);
   Scheduler scheduler(comm, Phases::one_local());
   GroupRouter<kPerRank> router(comm, dispatch, shape);
@@ -108,7 +108,7 @@ MOE_KERNEL dispatch_rows(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     bool ok = true;
     Messages::for_each(dispatch, item,
                        [&](const Messages& own) { receive_tokens(comm, router, own, ok); });
-    zero_padding(dispatch.plan.layout, dispatch.payload, item,
+    zero_padding(dispatch.placement.layout, dispatch.payload, item,
                  [&](int group) { return router.rows_for_group(group); });
     comm.sync_ok(ok);
   };
@@ -117,7 +117,7 @@ MOE_KERNEL dispatch_rows(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
 }
 
 bool is_per_rank(const Dispatch& dispatch) {
-  return dispatch.plan.layout.kind == LayoutKind::kPerRank;
+  return dispatch.placement.layout.kind == LayoutKind::kPerRank;
 }
 
 RouterShape shape_for(const Dispatch& dispatch, int ranks) {
@@ -129,14 +129,14 @@ template <int kWords>
 int64_t count_messages(const Dispatch& dispatch) {
   int64_t messages = 0;
   for (const Field& field : dispatch.payload) messages += row_messages<kWords>(field.row_bytes);
-  return messages * dispatch.plan.tokens;
+  return messages * dispatch.placement.tokens;
 }
 
 template <int kWords>
 void launch_kernel(const Caller& caller, const Dispatch& dispatch) {
   constexpr int64_t kZeroedBytesPerBlock = 32 * 1024;
-  const Layout& layout = dispatch.plan.layout;
-  CallBuilder builder(caller, CallKind::kDispatch, dispatch.plan);
+  const Layout& layout = dispatch.placement.layout;
+  CallBuilder builder(caller, CallKind::kDispatch, dispatch.placement);
   RouterShape shape = shape_for(dispatch, caller.self.size);
   builder.add_router(dispatch, shape.shared_bytes);
   for (const Field& field : dispatch.payload) builder.sign_rows(field.row_bytes, field.codec);
@@ -155,10 +155,10 @@ void launch_kernel(const Caller& caller, const Dispatch& dispatch) {
 bool fits(const Caller& caller, const Dispatch& dispatch) {
   const Payload& payload = dispatch.payload;
   auto quantises = [](const Field& field) { return field.codec.quantises(); };
-  int tokens = dispatch.plan.tokens;
+  int tokens = dispatch.placement.tokens;
   return tokens >= 1 && tokens <= GroupRouter<true>::kMostTokens && !dispatch.splits &&
          std::none_of(payload.begin(), payload.end(), quantises) &&
-         fits_slots(caller, count_messages<kLongWords>(dispatch)) &&
+         fits_cells(caller, count_messages<kLongWords>(dispatch)) &&
          shape_for(dispatch, caller.self.size).shared_bytes <= kMostSharedBytes;
 }
 

@@ -18,10 +18,10 @@ int64_t row_messages(int64_t row_bytes) {
 }
 
 // `messages` counts those of all of a rank's tokens, here and below. Each may go to every rank.
-inline bool fits_slots(const Caller& caller, int64_t long_messages) {
-  return caller.self.slots_bytes != 0 &&
-         long_messages * caller.self.size * Message<kLongWords>::kSlotBytes <=
-             caller.self.slots_bytes;
+inline bool fits_cells(const Caller& caller, int64_t long_messages) {
+  return caller.self.cells_bytes != 0 &&
+         long_messages * caller.self.size * Message<kLongWords>::kCellBytes <=
+             caller.self.cells_bytes;
 }
 
 inline bool takes_short_messages(const Caller& caller, int64_t short_messages) {

@@ -1,0 +1,1 @@
+"""`python -m jax_moe_comm doctor`: it tries and times each transport."""

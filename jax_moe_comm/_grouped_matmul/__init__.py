@@ -1,6 +1,0 @@
-"""Grouped matrix multiplication. `product.py` says what is computed, and `selection.py` by what."""
-
-from jax_moe_comm._grouped_matmul.calls import grouped_matmul, projections
-from jax_moe_comm._grouped_matmul.selection import describe
-
-__all__ = ["describe", "grouped_matmul", "projections"]

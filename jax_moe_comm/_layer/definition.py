@@ -1,0 +1,203 @@
+"""Everything about a layer that its computation needs, checked once."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jax_moe_comm._base import checks
+from jax_moe_comm._layer.local_experts import ExpertFunction, GroupedMatmul
+from jax_moe_comm._layer.mesh import MeshAxes
+from jax_moe_comm._layer.routed import check_group, checked_options
+from jax_moe_comm._matmul import grouped_matmul
+from jax_moe_comm._parts import experts, routers
+from jax_moe_comm._parts.experts import ExpertKind, SharedExperts, SwiGLU
+from jax_moe_comm._parts.routers import Router
+from jax_moe_comm._parts.weights import FSDP, SIZE_NAMES, Weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """The fields are the arguments of `Layer`, but `router` is None for a user's."""
+
+    axes: MeshAxes
+    size_items: tuple[tuple[str, int], ...]
+    top_k: int
+    normalize_top_k: bool
+    router: Router | None
+    experts: ExpertKind | ExpertFunction
+    shared_experts: SharedExperts | None
+    capacity_factor: float | None
+    grouped_matmul: GroupedMatmul | None
+    wire: str | None
+    chunks: int
+
+    @classmethod
+    def checked(cls, group: Any, **arguments: Any) -> "Definition":
+        check_group("group", group)
+        axes = MeshAxes.checked(
+            group, arguments["data_axes"], arguments["fsdp_axes"], arguments["tensor_axis"]
+        )
+        router, kind, shared = (arguments[n] for n in ("router", "experts", "shared_experts"))
+        if not isinstance(router, Router) and (isinstance(router, type) or not callable(router)):
+            raise TypeError(
+                f"router must be a Router(), a module or a function, but got {router!r}"
+            )
+        if shared is not None and not isinstance(shared, SharedExperts):
+            raise TypeError(f"shared_experts must be a SharedExperts or None, but got {shared!r}")
+        factor = checked_options(kind, arguments["capacity_factor"], arguments["wire"])
+        sizes = _checked_sizes(group.size, arguments)
+        top_k = checks.integer("top_k", arguments["top_k"], 1, min(sizes["E"], checks.MAX_TOP_K))
+        if isinstance(router, Router):
+            routers.check_groups(router, sizes["E"], top_k)
+
+        matmul = arguments["grouped_matmul"]
+        if matmul is not None and not callable(matmul):
+            raise TypeError(f"grouped_matmul must be a function or None, but got {matmul!r}")
+        if not isinstance(kind, ExpertKind) and (axes.tensor or matmul):
+            name = "tensor_axis" if axes.tensor else "grouped_matmul"
+            raise ValueError(f"{name} applies to the library's experts, but these are your own")
+        if factor is None and matmul is grouped_matmul:
+            matmul = None  # The same matmul, but without copying the weights.
+
+        definition = cls(
+            axes=axes,
+            size_items=tuple(sizes.items()),
+            top_k=top_k,
+            normalize_top_k=checks.boolean("normalize_top_k", arguments["normalize_top_k"]),
+            router=router if isinstance(router, Router) else None,
+            experts=kind,
+            shared_experts=shared,
+            capacity_factor=factor,
+            grouped_matmul=matmul,
+            wire=arguments["wire"],
+            chunks=checks.integer("chunks", arguments["chunks"], 1),
+        )
+        definition._check_divisible()
+        return definition
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By the letters of `Weight.dims`. Only a layer with a plan has "S"."""
+        return dict(self.size_items)
+
+    @property
+    def kind(self) -> ExpertKind | None:
+        """None for a user's experts."""
+        return self.experts if isinstance(self.experts, ExpertKind) else None
+
+    @property
+    def shared_kind(self) -> ExpertKind:
+        return self.kind or SwiGLU()
+
+    @property
+    def table(self) -> dict[str, Weight]:
+        """The layer's own arrays, by name. Those of a user's experts are not among them."""
+        has_latent = "W" in self.sizes
+        table = routers.weights_of(self.router) if self.router else {}
+        if self.kind:
+            table |= experts.routed_weights(self.kind, "W" if has_latent else "H")
+        if self.shared_experts:
+            table |= experts.shared_weights(self.shared_kind, self.shared_experts)
+        if has_latent:
+            table["latent_in"] = Weight("HW", (FSDP, None))
+            table["latent_out"] = Weight("WH", (None, FSDP))
+        if "S" in self.sizes:  # Experts' weights then have a row for each slot.
+            for name, weight in table.items():
+                if weight.is_by_expert:
+                    table[name] = Weight("S" + weight.dims[1:], weight.roles)
+            table["slot_experts"] = Weight("S", is_trained=False)
+        return table
+
+    def with_slots(self, slots: int) -> "Definition":
+        return dataclasses.replace(self, size_items=tuple((self.sizes | {"S": slots}).items()))
+
+    def specs(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """How each of the whole arrays is sharded, a user's experts included."""
+        table, axes = self.table, self.axes
+        return {
+            name: axes.spec(table[name])
+            if name in table
+            else jax.tree.map(lambda leaf: axes.users_spec(leaf.shape), value)
+            for name, value in arrays.items()
+        }
+
+    def checked_arrays(self, params: Any, state: Any, are_blocks: bool) -> dict[str, Any]:
+        """Both dicts as one. With `are_blocks`, each array is one device's block of the whole."""
+        for name, given in {"params": params, "state": state}.items():
+            if not isinstance(given, Mapping):
+                raise TypeError(f"{name} must be a dict of arrays, but got {type(given).__name__}")
+        if both := sorted(params.keys() & state.keys()):
+            raise ValueError(f"params and state must not share a name, but both have {both}")
+        arrays, table = {**params, **state}, self.table
+        others = {name: value for name, value in arrays.items() if name not in table}
+        if table.keys() - arrays.keys() or (self.kind and others):
+            raise ValueError(
+                f"params and state together must have the arrays {list(table)}, but have "
+                f"{list(arrays)}"
+            )
+        own = {name: checks.array(name, arrays[name]) for name in table}
+        needed = {name: self._shape(weight, are_blocks) for name, weight in table.items()}
+        if any(own[name].shape != needed[name] for name in table):
+            raise ValueError(
+                f"{_listed(list(table))} must have shapes {list(needed.values())}"
+                f"{' on each device' * are_blocks}, but have {[a.shape for a in own.values()]}. "
+                "Layers that are stacked must be taken apart by scan or vmap"
+            )
+        if not self.kind:
+            self.check_users_experts(others, are_blocks)
+        return own | others
+
+    def check_users_experts(self, arrays: Any, are_blocks: bool) -> None:
+        axes, rows = self.axes, self.sizes.get("S", self.sizes["E"])
+        if are_blocks and axes.fsdp:
+            raise ValueError(
+                "a block does not show along which dimension fsdp_axes split your own experts: "
+                "gather them yourself, and name those axes as data_axes"
+            )
+        if not jax.tree.leaves(arrays):
+            raise ValueError("your own experts must have arrays, but there are none")
+        rows //= axes.group.size if are_blocks else 1
+        for path, leaf in jax.tree.leaves_with_path(arrays):
+            name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+            if checks.array(name, leaf).shape[:1] != (rows,):
+                raise ValueError(
+                    f"every array of experts must have shape [{rows}, ...], a row for each expert, "
+                    f"but {name} has shape {leaf.shape}"
+                )
+
+    def _shape(self, weight: Weight, is_block: bool) -> tuple[int, ...]:
+        pairs = zip(weight.shape(self.sizes), self.axes.by_dim(weight), strict=True)
+        return tuple(size // (self.axes.size(names) if is_block else 1) for size, names in pairs)
+
+    def _check_divisible(self) -> None:
+        for weight in self.table.values():
+            by_dim = zip(weight.dims, weight.roles, self.axes.by_dim(weight), strict=False)
+            for letter, role, names in by_dim:
+                if self.sizes[letter] % (devices := self.axes.size(names)):
+                    raise ValueError(
+                        f"{SIZE_NAMES[letter]} must be a multiple of the {devices} devices along "
+                        f"{role}, but got {self.sizes[letter]}"
+                    )
+
+
+def _checked_sizes(ranks: int, arguments: Mapping[str, Any]) -> dict[str, int]:
+    sizes = {
+        "H": checks.integer("hidden_size", arguments["hidden_size"], 1),
+        "F": checks.integer("intermediate_size", arguments["intermediate_size"], 1),
+        "E": checks.integer("num_experts", arguments["num_experts"], 1, checks.MAX_EXPERTS),
+    }
+    if sizes["E"] % ranks:
+        raise ValueError(
+            f"num_experts must be a multiple of the group's {ranks} ranks, but got {sizes['E']}"
+        )
+    if arguments["latent_size"] is not None:
+        sizes["W"] = checks.integer("latent_size", arguments["latent_size"], 1)
+    if arguments["shared_experts"] is not None:
+        sizes["I"] = arguments["shared_experts"].intermediate_size
+    return sizes
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

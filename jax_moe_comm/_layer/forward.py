@@ -1,0 +1,180 @@
+"""The layer's computation: on the whole batch, and on each device's tokens."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jax_moe_comm._base import sharding
+from jax_moe_comm._layer.definition import Definition
+from jax_moe_comm._layer.local_experts import WithUsersMatmul
+from jax_moe_comm._layer.mesh import MeshAxes, names_in
+from jax_moe_comm._layer.routed import Usage, add_by_expert, routed_experts
+from jax_moe_comm._layer.statistics import Details, Stats, summarize
+from jax_moe_comm._layer.tokens import TokenSplit
+from jax_moe_comm._parts import experts, routers
+from jax_moe_comm._parts.routers import Choices
+
+Array = jax.Array
+Arrays = Mapping[str, Any]
+Results = tuple[Array, Stats, Details]
+
+
+# With jit, an eager call compiles once, and equal layers of a model are traced once.
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def forward(
+    layer: Definition,
+    split: TokenSplit | None,
+    arrays: Arrays,
+    x: Array,
+    is_real: Array,
+    choices: Choices | None,
+) -> Results:
+    """`split` is None if the operands are one device's blocks. `choices` are a user's router's."""
+    axes, specs = layer.axes, layer.specs(arrays)
+    if x.size == 0:
+        return _of_no_tokens(layer, split, x)
+    on_one_device = functools.partial(_on_one_device, layer, specs)
+    if split is None:
+        flat = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 1), (x, is_real, choices))
+        y, stats, details = on_one_device(arrays, *sharding.vary(flat, axes.batch))
+        return y.reshape(x.shape), stats, details
+
+    by_batch = P(axes.batch)
+    y, stats, details = axes.shard_map(
+        on_one_device,
+        (specs, by_batch, by_batch, by_batch),
+        (by_batch, P(), Details(P() if layer.router else None, by_batch)),  # type: ignore[arg-type]
+        # Pallas kernels, which a user's code is likely to call, do not say how their results vary.
+        check_vma=bool(layer.kind) and layer.grouped_matmul is None,
+    )(arrays, *split.split((x, is_real, choices)))
+    return split.join(y), stats, details
+
+
+def _of_no_tokens(layer: Definition, split: TokenSplit | None, x: Array) -> Results:
+    """The compiler of jax 0.11 crashes on the empty arrays that a `shard_map` keeps for `grad`."""
+    zero, axes = jnp.zeros((), jnp.float32), layer.axes
+    stats = Stats(zero, jnp.zeros(layer.sizes["E"], jnp.int32), jnp.zeros((), jnp.int32))
+    details = Details(
+        zero if layer.router else None, jnp.zeros(axes.size(axes.batch) if split else 1, jnp.int32)
+    )
+    y = jnp.zeros_like(x)
+    return (
+        y if split is None or split.result_spec is None else axes.fit(y, split.result_spec),
+        stats,
+        details,
+    )
+
+
+def _on_one_device(
+    layer: Definition,
+    specs: Arrays,
+    stored: Arrays,
+    tokens: Array,
+    is_real: Array,
+    choices: Choices | None,
+) -> Results:
+    axes, group, table, dtype = layer.axes, layer.axes.group, layer.table, tokens.dtype
+    # Padding may hold NaNs, which would reach the gradients of the weights.
+    tokens = jnp.where(is_real[:, None], tokens, 0)
+    if layer.router:
+        choices = routers.choose(layer.router, stored, tokens, layer.top_k, layer.normalize_top_k)
+    assert choices is not None
+    ids = jnp.where(is_real[:, None], choices.expert_ids, -1)
+    if "S" in layer.sizes:
+        ids = group.slot_ids(ids, stored["slot_experts"])
+
+    routed = [name for name in stored if name not in table or table[name].is_by_expert]
+    others = stored.keys() - {*routed, *routers.ROUTING_WEIGHTS, "slot_experts"}
+    varying = {
+        name: sharding.vary_before_rounding(stored[name], axes.all, dtype)
+        for name in sorted({*routed, *others} & table.keys())
+    }
+
+    def for_computing(name: str) -> Any:
+        if name not in table:  # A user's experts choose their own dtypes.
+            return jax.tree.map(functools.partial(_gathered, axes), specs[name], stored[name])
+        gather = functools.partial(_gathered, axes, specs[name])
+        weight = _rounded_and_gathered(gather, dtype, varying[name])
+        if axes.tensor and name.endswith("down_bias"):
+            # The outputs along the tensor axis are added up, and must hold this bias once.
+            return jnp.where(lax.axis_index(axes.tensor) == 0, weight, 0)
+        return weight
+
+    def through_experts(inputs: Array, ids: Array, weights: Array) -> tuple[Array, Usage]:
+        params, kind = {name: for_computing(name) for name in routed}, layer.experts
+        if layer.kind and layer.grouped_matmul:
+            kind = WithUsersMatmul(layer.kind, layer.grouped_matmul)
+        options = kind, layer.capacity_factor, layer.wire
+        weight_inputs = layer.router is not None and layer.router.weight_inputs
+        return routed_experts(
+            group, inputs, ids, weights, params, *options, weight_inputs=weight_inputs
+        )
+
+    # Each device along the tensor axis gives a part of the tokens' gradient. Saying so here has
+    # JAX add those up for each token, and not for each of its k rows.
+    tokens = sharding.vary(tokens, axes.tensor)
+    dense = {name: for_computing(name) for name in sorted(others)}
+    inputs = tokens @ dense["latent_in"] if "latent_in" in dense else tokens
+    y, usage = _in_chunks(layer.chunks, through_experts, inputs, ids, choices.weights)
+    y = y @ dense["latent_out"] if "latent_out" in dense else y
+    if layer.shared_experts:
+        y += jnp.where(is_real[:, None], experts.apply_shared(layer.shared_kind, dense, tokens), 0)
+    if axes.tensor:
+        y = lax.psum(y, axes.tensor)
+
+    if "S" in layer.sizes:
+        no_load = jnp.zeros(layer.sizes["E"], jnp.int32)
+        usage = usage._replace(
+            expert_load=add_by_expert(no_load, stored["slot_experts"], usage.expert_load)
+        )
+    return y, *summarize(axes, choices, is_real, usage)
+
+
+def _gathered(axes: MeshAxes, spec: P, part: Array) -> Array:
+    """Joins the parts of a weight that are stored along the `fsdp` axes."""
+    for dim, entry in enumerate(spec):
+        if axes.fsdp and names_in(entry) == axes.fsdp:
+            return lax.all_gather(part, axes.fsdp, axis=dim, tiled=True)
+    return part
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _rounded_and_gathered(gather: Callable[[Array], Array], dtype: DTypeLike, part: Array) -> Array:
+    """Rounding first halves the bytes that are gathered."""
+    return gather(part.astype(dtype))
+
+
+@_rounded_and_gathered.defjvp
+def _gathered_and_rounded(
+    gather: Callable[[Array], Array],
+    dtype: DTypeLike,
+    primals: tuple[Array],
+    tangents: tuple[Array],
+) -> tuple[Array, Array]:
+    """A tangent is rounded last, so that gradients are summed over the devices before that."""
+    return _rounded_and_gathered(gather, dtype, *primals), gather(*tangents).astype(dtype)
+
+
+def _in_chunks(
+    chunks: int, run: Callable[..., tuple[Array, Usage]], tokens: Array, ids: Array, weights: Array
+) -> tuple[Array, Usage]:
+    """Takes equal runs of tokens one after another, of which the last may end in padding."""
+    size = -(-len(tokens) // chunks)
+    if size == len(tokens):
+        return run(tokens, ids, weights)
+
+    def split(array: Array, padding: int) -> Array:
+        padded = jnp.pad(array, ((0, -len(array) % size), (0, 0)), constant_values=padding)
+        return padded.reshape(-1, size, array.shape[1])
+
+    # Without the checkpoint, the backward pass would keep all chunks' rows and borrowed weights.
+    one_chunk = jax.checkpoint(lambda operands: run(*operands), prevent_cse=False)
+    y, usages = lax.map(one_chunk, (split(tokens, 0), split(ids, -1), split(weights, 0)))
+    totals = (counts.sum(0, dtype=jnp.int32) for counts in usages)
+    return lax.collapse(y, 0, 2)[: len(tokens)], Usage(*totals)

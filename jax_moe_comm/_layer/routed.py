@@ -1,0 +1,233 @@
+"""One rank's way from chosen experts to results: balance, dispatch, the experts and combine."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_comm._base import checks, sharding
+from jax_moe_comm._base.compat import varying_axes
+from jax_moe_comm._base.wires import WIRES
+from jax_moe_comm._group import Group
+from jax_moe_comm._layer import local_experts
+from jax_moe_comm._layer.local_experts import ExpertFunction
+from jax_moe_comm._layouts import PerExpert, Ragged
+from jax_moe_comm._ops.dispatch import checked_ids
+from jax_moe_comm._parts.experts import ExpertKind, SwiGLU, routed_weights
+from jax_moe_comm._route import Route
+
+Array = jax.Array
+
+
+class Usage(NamedTuple):
+    """How one call of `routed_experts` used the experts.
+
+    Attributes:
+      expert_load: `[E]`, the whole group's choices of each expert, before drops.
+      dropped: `[1]`, this rank's choices that found no room, or whose id was E or more.
+      rows: `[1]`, the rows that this rank's experts got, borrowed experts included.
+    """
+
+    expert_load: Array
+    dropped: Array
+    rows: Array
+
+
+jax.export.register_namedtuple_serialization(Usage, serialized_name="jax_moe_comm.Usage")
+
+
+def routed_experts(
+    ep: Group,
+    x: Array,
+    expert_ids: Array,
+    weights: Array,
+    params: Mapping[str, Any],
+    experts: ExpertKind | ExpertFunction = SwiGLU(),  # noqa: B008
+    capacity_factor: float | None = None,
+    wire: str | None = None,
+    *,
+    weight_inputs: bool = False,
+) -> tuple[Array, Usage]:
+    """Runs this rank's tokens through the experts that they chose, on whichever rank those are.
+
+    Call it inside a `shard_map` over the group's axes. With L experts on each of R ranks, expert
+    `e` is row `e % L` of the arrays of rank `e // L`.
+
+    Args:
+      ep: the ranks that share the experts.
+      x: `[T, H]` floats. The experts compute in this dtype.
+      expert_ids: `[T, k]` integers. They may repeat, and a negative one is no choice.
+      weights: `[T, k]` floats, the factor of each choice.
+      params: this rank's arrays `[L, ...]`. For SwiGLU those are `gate` and `up` `[L, H, F]`, and
+        `down` `[L, F, H]`. docs/models.md has the names for the other kinds.
+      experts: `SwiGLU()`, `ClampedSwiGLU()`, `SquaredReLU()`, or a function
+        `(params, rows [M, H], group_sizes [G]) -> [M, H]` for rows in the `Ragged` layout. Its
+        `params` have a row for each of G slots, since the rank may have borrowed experts.
+      capacity_factor: None drops nothing: large batches are balanced over the ranks, and small
+        ones get room for the worst routing. A number is the room for each expert's rows as a
+        multiple of an even share, or for each rank's if `experts` is a function.
+      wire: None, "fp8" or "nvfp4": how rows travel, both ways.
+      weight_inputs: whether the weights scale the experts' inputs instead of their outputs.
+
+    Returns:
+      An array like `x` with each token's weighted sum, and the `Usage`.
+    """
+    check_group("ep", ep)
+    ep._team_for("routed_experts")
+    capacity_factor = checked_options(experts, capacity_factor, wire)
+    weight_inputs = checks.boolean("weight_inputs", weight_inputs)
+    x, ids, weights = _checked_choices(ep, x, expert_ids, weights)
+    params = _checked_params(params, experts, x.shape[1], ep.size)
+    own_slots = len(jax.tree.leaves(params)[0])
+    num_experts = slots = ep.size * own_slots
+    if not len(x):  # The compiler of jax 0.11 can crash on the gradient of an empty matmul.
+        counts = (jnp.zeros(size, jnp.int32) for size in (num_experts, 1, 1))
+        return sharding.vary_alike((jnp.zeros_like(x), Usage(*counts)), ep.axis_names)
+    if isinstance(experts, ExpertKind):
+        axes = varying_axes(x) | varying_axes(ids) | set(ep.axis_names)
+        params = {
+            name: sharding.vary_before_rounding(weight, axes, x.dtype).astype(x.dtype)
+            for name, weight in params.items()
+        }
+
+    spare_experts = None
+    capacity: dict[str, Any] = {"capacity_factor": capacity_factor}
+    if capacity_factor is None and _is_worth_balancing(ep.size, x, ids, params):
+        ids, spare_experts = ep.balance(ids, num_experts=num_experts)
+        slots, capacity = 2 * num_experts, {"capacity": ids.size}
+    elif capacity_factor is None:  # Any rank may get every choice, since ids may repeat.
+        capacity = {"capacity": ep.size * ids.size}
+    dispatch = functools.partial(
+        _dispatch, ep, x, ids, weights if weight_inputs else None, slots, wire
+    )
+
+    if not isinstance(experts, ExpertKind):
+        if spare_experts is not None:
+            params = local_experts.joined_with_borrowed(ep, params, spare_experts)
+        rows, route = dispatch(Ragged(**capacity))
+        result = experts(params, rows, route.group_sizes)
+        y = checks.result_like("experts", result, rows.shape, f"rows {rows.shape}").astype(x.dtype)
+    elif capacity_factor is None:
+        apply = local_experts.in_groups(ep, experts, params, spare_experts)
+        rows, route = dispatch(Ragged(**capacity, zero_padding=False))
+        y = apply(rows, route.group_sizes)
+    else:
+        rows, route = dispatch(PerExpert(**capacity))
+        y = local_experts.batched(experts, params, rows)
+    output = ep.combine(y, route, None if weight_inputs else weights, wire=wire)
+
+    load = route.expert_load
+    if spare_experts is not None:
+        own, lent = load.reshape(ep.size, 2, own_slots).swapaxes(0, 1).reshape(2, -1)
+        load = add_by_expert(own, spare_experts, lent)
+    rank_rows = route.expert_counts.sum(keepdims=True, dtype=jnp.int32)
+    return output, Usage(load, route.dropped + route.invalid, rank_rows)
+
+
+def add_by_expert(totals: Array, slot_experts: Array, slot_counts: Array) -> Array:
+    """Adds each slot's count to that of its expert. Empty slots hold a negative expert."""
+    return totals.at[slot_experts].add(slot_counts, mode="drop", wrap_negative_indices=False)
+
+
+def _dispatch(
+    ep: Group,
+    x: Array,
+    ids: Array,
+    input_weights: Array | None,
+    slots: int,
+    wire: str | None,
+    layout: Ragged | PerExpert,
+) -> tuple[Array, Route]:
+    if input_weights is not None and ids.shape[1] > 1:
+        _, route = ep.dispatch((), ids, num_experts=slots, layout=layout)
+        return ep.redispatch(x, route, input_weights, wire=wire), route
+    if (
+        input_weights is not None
+    ):  # With one choice a token can be scaled first, which saves a call.
+        x = x * input_weights.astype(x.dtype)
+    return ep.dispatch(x, ids, num_experts=slots, layout=layout, wire=wire)
+
+
+def _is_worth_balancing(ranks: int, x: Array, ids: Array, params: Any) -> bool:
+    """Whether spare slots take less memory than room for the worst routing would.
+
+    Batches that fall short of that also gain less from even ranks than moving weights costs.
+    """
+    leaves, width = jax.tree.leaves(params), x.shape[1]
+    own_slots, weight_values = len(leaves[0]), sum(leaf.size for leaf in leaves)
+    # A row is held as input and output, and about once more at the inner width of each matrix.
+    row_values = 2 * width + weight_values // (own_slots * width)
+    has_slots = 2 * ranks * own_slots <= checks.MAX_EXPERTS
+    return has_slots and (ranks - 1) * ids.size * row_values > weight_values
+
+
+def check_group(name: str, group: Any) -> None:
+    if not isinstance(group, Group):
+        raise TypeError(f"{name} must be a jax_moe_comm.Group, but got {type(group).__name__}")
+
+
+def checked_options(experts: Any, capacity_factor: Any, wire: Any) -> float | None:
+    """Returns the capacity factor."""
+    if not isinstance(experts, ExpertKind) and (isinstance(experts, type) or not callable(experts)):
+        raise TypeError(
+            "experts must be SwiGLU(), ClampedSwiGLU(), SquaredReLU() or your own, but got "
+            f"{experts!r}"
+        )
+    if wire not in WIRES:
+        raise ValueError(f"wire must be one of {WIRES}, but got {wire!r}")
+    if capacity_factor is None:
+        return None
+    return checks.positive_number("capacity_factor", capacity_factor)
+
+
+def _checked_choices(ep: Group, x: Any, ids: Any, weights: Any) -> tuple[Array, Array, Array]:
+    x, ids, weights = (
+        checks.array("x", x),
+        checked_ids(ids, ep.size),
+        checks.array("weights", weights),
+    )
+    checks.floating("x", x)
+    checks.floating("weights", weights)
+    if x.ndim != 2 or len(x) != len(ids) or not x.shape[1]:
+        raise ValueError(
+            f"x must have shape [{len(ids)}, H], a row for each of expert_ids, but has shape "
+            f"{x.shape}"
+        )
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"weights must have the shape of expert_ids, {ids.shape}, but has shape {weights.shape}"
+        )
+    return x, ids, weights
+
+
+def _checked_params(params: Any, experts: Any, width: int, ranks: int) -> dict[str, Any]:
+    if not isinstance(params, Mapping) or not jax.tree.leaves(params):
+        raise TypeError(f"params must be a dict of this rank's arrays, but got {params!r}")
+    named, structure = jax.tree.flatten_with_path(dict(params))
+    arrays = {f"params{jax.tree_util.keystr(path)}": value for path, value in named}
+    arrays = {name: checks.array(name, value) for name, value in arrays.items()}
+    shapes = {name: array.shape for name, array in arrays.items()}
+    heights, most = {shape[:1] for shape in shapes.values()}, checks.MAX_EXPERTS // ranks
+    if len(heights) > 1 or not 1 <= sum(*heights) <= most:
+        raise ValueError(
+            f"params must all have shape [L, ...], a row for each of this rank's 1 to {most} "
+            f"experts, but have {shapes}"
+        )
+    checked = jax.tree.unflatten(structure, arrays.values())
+    if isinstance(experts, ExpertKind):
+        table = routed_weights(experts, "H")
+        if checked.keys() != table.keys() or len(arrays) != len(table):
+            raise ValueError(
+                f"params must have the arrays {list(table)} for {experts}, but has {list(shapes)}"
+            )
+        sizes = {"E": len(checked["up"]), "H": width, "F": checked["up"].shape[-1]}
+        for name, weight in table.items():
+            checks.floating(f"params['{name}']", checked[name])
+            if checked[name].shape != weight.shape(sizes):
+                raise ValueError(
+                    f"params['{name}'] must have shape {weight.shape(sizes)} to fit x and "
+                    f"params['up'], but has shape {checked[name].shape}"
+                )
+    return checked

@@ -1,0 +1,114 @@
+"""The JAX primitive of a `Product`. Its derivatives are products too, so any order works."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import PartitionSpec
+
+from jax_moe_comm._base.compat import lowering_device, without_varying
+from jax_moe_comm._base.sharding import fully_manual, vary_alike
+from jax_moe_comm._matmul import selection
+from jax_moe_comm._matmul.product import KINDS, Implementation, Kind, Product
+
+Array = jax.Array
+
+grouped_matmul_p = Primitive("moe_grouped_matmul")
+grouped_matmul_p.multiple_results = True
+
+
+def compute(product: Product, sizes: Array, arrays: dict[Kind, list[Array]]) -> list[Array]:
+    """The operands must have one dtype, and vary over the same axes as `sizes`."""
+    operands = [array for kind in KINDS if kind != product.result for array in arrays[kind]]
+    return grouped_matmul_p.bind(sizes, *operands, product=product)
+
+
+def _abstract_eval(sizes: Any, first: Any, *others: Any, product: Product) -> list[Any]:
+    whole = first.sharding.update(spec=PartitionSpec())
+    shapes = product.shapes(product.result)
+    return [first.update(shape=shape, weak_type=False, sharding=whole) for shape in shapes]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, product: Product) -> Any:
+    sizes, arrays = primals[0], product.split(primals[1:])
+    terms = [
+        compute(product, sizes, arrays | {kind: list(map(ad.instantiate_zeros, changes))})
+        for kind, changes in product.split(tangents[1:]).items()
+        if not all(isinstance(change, ad.Zero) for change in changes)
+    ]
+    sums = [functools.reduce(lax.add, addends) for addends in zip(*terms, strict=True)]
+    return compute(product, sizes, arrays), sums
+
+
+def _transpose(cotangents: Sequence[Any], sizes: Array, *operands: Any, product: Product) -> Any:
+    arrays = product.split(operands)
+    (linear,) = (kind for kind in arrays if any(map(ad.is_undefined_primal, arrays[kind])))
+    known = arrays | {product.result: list(map(ad.instantiate_zeros, cotangents))}
+    gradients = iter(compute(dataclasses.replace(product, result=linear), sizes, known))
+    results = [next(gradients) if kind == linear else None for kind in arrays for _ in arrays[kind]]
+    pairs = zip(operands, results, strict=True)
+    return [None, *(result if ad.is_undefined_primal(x) else None for x, result in pairs)]
+
+
+def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, product: Product) -> Any:
+    operands = vary_alike(operands, ())  # A batch that is split over mesh axes varies over them.
+
+    def bind(slices: dict[int, Array]) -> list[Array]:
+        arguments = (slices.get(i, operand) for i, operand in enumerate(operands))
+        return grouped_matmul_p.bind(*arguments, product=product)
+
+    batched = {i: jnp.moveaxis(operands[i], d, 0) for i, d in enumerate(dims) if d is not None}
+    if not batched:
+        results = bind({})
+        return results, [None] * len(results)
+    results = lax.map(bind, batched)
+    return results, [0] * len(results)
+
+
+def _run(chosen: Implementation, product: Product, sizes: Array, *operands: Array) -> list[Array]:
+    if not math.prod((product.rows, product.input_width, product.output_width, product.groups)):
+        return [jnp.zeros(shape, operands[-1].dtype) for shape in product.shapes(product.result)]
+    arrays = product.split(operands)
+    # With jit, a kernel is traced and lowered once for all projections.
+    multiply = jax.jit(functools.partial(chosen.multiply, product))
+    gradient = jax.jit(functools.partial(chosen.weights_gradient, product))
+    if product.result == "weights":
+        (inputs,) = arrays["inputs"]
+        return [member for each in arrays["outputs"] for member in gradient(sizes, inputs, each)]
+    weights = product.by_projection(arrays["weights"])
+    if product.result == "inputs":
+        return [multiply(sizes, arrays["outputs"], weights)]
+    return [multiply(sizes, arrays["inputs"], [members]) for members in weights]
+
+
+def _lower(platform: str | None, context: Any, *operands: Any, product: Product) -> Any:
+    device, dtype = lowering_device(context), context.avals_in[-1].dtype
+    chosen = selection.choose(platform, device, product, dtype)
+    run = fully_manual(functools.partial(_run, chosen, product))
+
+    # All operands vary alike, so kernels and loops need not say how their values vary.
+    def invariant(avals: Sequence[Any]) -> list[Any]:
+        return [without_varying(aval, aval.sharding.mesh.axis_names) for aval in avals]
+
+    context = context.replace(
+        avals_in=invariant(context.avals_in), avals_out=invariant(context.avals_out)
+    )
+    # Kernels index with int32, and in 64-bit mode Python's integers would become int64.
+    with jax.enable_x64(dtype == jnp.float64):
+        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+
+grouped_matmul_p.def_impl(functools.partial(xla.apply_primitive, grouped_matmul_p))
+grouped_matmul_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[grouped_matmul_p] = _jvp
+ad.primitive_transposes[grouped_matmul_p] = _transpose
+batching.fancy_primitive_batchers[grouped_matmul_p] = _batch
+for _platform in (None, "cpu", "cuda", "rocm"):
+    mlir.register_lowering(grouped_matmul_p, functools.partial(_lower, _platform), _platform)

@@ -1,0 +1,50 @@
+"""`balance`: it evens out the ranks' rows in one step, by giving choices to spare slots."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_moe_comm._base import checks, sharding
+from jax_moe_comm._ops.dispatch import checked_ids, dispatch_rows
+from jax_moe_comm._ops.names import name_route
+from jax_moe_comm._ops.primitive import Shapes, define
+from jax_moe_comm._plan import Kind, Path, RowLayout, Team, local_experts
+from jax_moe_comm._transports import cuda, xla
+
+Array = jax.Array
+
+
+def balance(team: Team, expert_ids: Any, num_experts: Any, spare_slots: Any) -> tuple[Array, Array]:
+    experts = checks.integer("num_experts", num_experts, 1, checks.MAX_EXPERTS)
+    ids = sharding.vary(checked_ids(expert_ids, team.size), team.axes)
+    own = local_experts(experts, team.size)
+    spares = own if spare_slots is None else checks.integer("spare_slots", spare_slots, 0)
+    if team.size * (own + spares) > checks.MAX_EXPERTS:
+        raise ValueError(
+            f"spare_slots must be at most {checks.MAX_EXPERTS // team.size - own}, since "
+            f"{team.size} ranks with {own} experts each may have {checks.MAX_EXPERTS} slots in "
+            f"all, but is {spares}"
+        )
+    # A dispatch of nothing, with room for all, numbers each expert's choices over the whole group.
+    layout = RowLayout(Kind.RAGGED, (team.size * ids.size,), own, zero_padding=False)
+    route, _ = dispatch_rows(Path(team, layout, "balance"), experts, ids, [], ())
+    loads = ids, route._rows, route.expert_load
+    slot_ids, spare_experts = name_route(choose_slots_p.bind(*loads, team=team, spare_slots=spares))
+    return slot_ids, spare_experts
+
+
+# The primitive, which needs no peer: `ids, rows, expert_load -> slot_ids, spare_experts`.
+
+
+def _shapes(ids: Any, *rest: Any, team: Team, spare_slots: int) -> Shapes:
+    return [
+        jax.ShapeDtypeStruct(shape, np.int32) for shape in (ids.shape, (team.size * spare_slots,))
+    ]
+
+
+def _run(*operands: Array, team: Team, spare_slots: int) -> list[Array]:
+    return (cuda if team.has_kernels else xla).choose_slots(team, spare_slots, *operands)
+
+
+choose_slots_p = define("choose_slots", _shapes, _run)

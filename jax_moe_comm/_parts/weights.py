@@ -1,0 +1,33 @@
+"""The shape of each of a layer's weights, and what its dimensions may be sharded over."""
+
+import dataclasses
+from collections.abc import Mapping
+
+# What a dimension can be sharded over, by the argument of the layer that names the mesh axes.
+EXPERTS, FSDP, TENSOR = "group", "fsdp_axes", "tensor_axis"
+# The letters of dimensions, and the arguments that give their sizes.
+SIZE_NAMES = {
+    "E": "num_experts",
+    "H": "hidden_size",
+    "F": "intermediate_size",
+    "W": "latent_size",
+    "I": "the shared intermediate_size",
+    "S": "the number of slots",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    dims: str  # A letter for each dimension, or "1".
+    roles: tuple[str | None, ...] = ()  # What each is sharded over. Empty means replicated.
+    is_trained: bool = True
+
+    @property
+    def is_by_expert(self) -> bool:
+        return EXPERTS in self.roles
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(1 if letter == "1" else sizes[letter] for letter in self.dims)
+
+
+Table = Mapping[str, Weight]

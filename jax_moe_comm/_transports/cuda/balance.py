@@ -1,0 +1,40 @@
+"""The kernels that fill a step's spare slots: one picks their experts, and one lends weights."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_moe_comm._plan import Team
+from jax_moe_comm._runtime.native import target_name
+from jax_moe_comm._transports.cuda.custom_call import custom_call
+from jax_moe_comm._transports.cuda.rows import Rows
+
+Array = jax.Array
+
+
+def choose_slots(
+    team: Team, spare_slots: int, ids: Array, rows: Array, expert_load: Array
+) -> list[Array]:
+    shapes = [jax.ShapeDtypeStruct(s, np.int32) for s in (ids.shape, (team.size * spare_slots,))]
+    call = jax.ffi.ffi_call(target_name("direct", "choose_slots"), shapes)
+    return list(call(ids, rows, expert_load, ranks=np.int64(team.size)))
+
+
+def lend(team: Team, spare_experts: Array, own: Array) -> Array:
+    spare_slots = len(spare_experts) // team.size
+    return _call(team, own, spare_slots, [spare_experts, own], shared=[], adds_gradients=False)
+
+
+def add_gradients(team: Team, spare_experts: Array, spare: Array, own: Array) -> Array:
+    operands = [spare_experts, spare]
+    return _call(team, own, len(spare), operands, shared=[spare], base=own, adds_gradients=True)
+
+
+def _call(team: Team, own: Array, spare_slots: int, operands: list[Array], **options: Any) -> Array:
+    rows = Rows.of(own, None, computes=True)
+    result = rows.result(len(own) if options["adds_gradients"] else spare_slots)
+    options |= {"local_experts": np.int64(len(own)), "spare_slots": np.int64(spare_slots)}
+    return custom_call("lend", team, operands, [result], [rows], moved_rows=spare_slots, **options)[
+        0
+    ]

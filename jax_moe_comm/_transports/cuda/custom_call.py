@@ -1,0 +1,106 @@
+"""The custom call behind every exchange between ranks."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_moe_comm._base import constants
+from jax_moe_comm._base.compat import varying_axes
+from jax_moe_comm._base.sharding import vary
+from jax_moe_comm._plan import Team
+from jax_moe_comm._runtime.native import target_name
+from jax_moe_comm._transports.cuda import overlap
+from jax_moe_comm._transports.cuda.rows import Rows
+
+Array = jax.Array
+
+# Peers cannot read a constant, so the handler copies it to scratch memory. Whether an operand is
+# one is known only then, so there is room for every operand up to this size.
+_LARGEST_COPIED_BYTES = 64 << 20
+
+
+def custom_call(
+    name: str,
+    team: Team,
+    operands: list[Array],
+    shapes: list[Any],
+    fields: list[Rows],
+    *,
+    moved_rows: int,
+    shared: list[Array],
+    staged: Sequence[int] = (),
+    base: Array | None = None,
+    reported_as: str | None = None,
+    **attributes: Any,
+) -> list[Array]:
+    """Calls the handler of that name, which gives results of `shapes`.
+
+    Args:
+      fields: the formats of the rows that it moves.
+      moved_rows: about how many of each, from which an overlapping call's time is estimated.
+      shared: the operands that peers read on `direct`.
+      staged: the sizes of the areas that it needs in scratch memory on `direct`.
+      base: an array whose buffer the first result takes over.
+      reported_as: the collective that a failure names, if not the call itself.
+      **attributes: the handler's own.
+    """
+    (transport,) = team.transports
+    sizes = [operand.size * operand.dtype.itemsize for operand in shared]
+    areas = [*staged, *(size for size in sizes if size <= _LARGEST_COPIED_BYTES)]
+    is_direct = transport == "direct"
+    # It is never empty, since the handler tells ranks that share a GPU apart by its address.
+    scratch_bytes = 1 + is_direct * sum(area + constants.SCRATCH_ALIGNMENT for area in areas)
+    call = {
+        "group": np.int64(team.key),
+        "transport": np.int64(constants.Transport["DIRECT" if is_direct else "STREAM"]),
+        "reported_as": reported_as or "a call",  # See ffi/runtime/error_message.h.
+        "tag": np.int64(zlib.crc32(" ".join(str(field.dtype) for field in fields).encode())),
+    }
+    # An attribute cannot be empty.
+    formats = np.array([value for field in fields for value in field.format()] or [0], np.int64)
+    position = _position_p.bind()
+    if overlaps := team.overlap_sms > 0:
+        position = overlap.announce(team, position)
+    scratch = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
+    arrays = [*operands, *([] if base is None else [base])]
+    ffi_call = jax.ffi.ffi_call(
+        target_name(transport, name + _handler_variant(team)),
+        [scratch, *shapes],
+        has_side_effect=True,
+        input_output_aliases={} if base is None else {len(arrays): 1},
+    )
+
+    def run(*operands: Array) -> Sequence[Array]:
+        return ffi_call(*operands, call=call, formats=formats, **attributes)[1:]
+
+    if overlaps:
+        row_bytes = moved_rows * sum(field.row_bytes for field in fields)
+        results = overlap.run(team, run, [position, *arrays], shapes, row_bytes)
+    else:
+        # The two barriers keep XLA's dynamic-slice fusion from taking the call in, which it would
+        # try wherever an operand or a result is a slice, as in a scan. It would ignore the alias,
+        # let an operand overlap a result, and leave the original call beside the fused one.
+        results = lax.optimization_barrier(run(position, *lax.optimization_barrier(arrays)))
+    # JAX takes a custom call's results to be alike on all ranks, which a loop's carry is not.
+    return vary(list(results), varying_axes(operands[0]))
+
+
+def _handler_variant(team: Team) -> str:
+    """XLA may record a call in a graph only if nothing is to happen on the host around it."""
+    if team.overlap_sms:
+        return "_async"
+    return "" if team.shares_a_process else "_capturable"
+
+
+# The device's flat index in the running program's mesh. `lax.axis_index` would compute it from the
+# same instruction, but in a kernel of its own.
+_position_p = Primitive("moe_position")
+_position_p.def_abstract_eval(lambda: jax.core.ShapedArray((), np.dtype(np.uint32)))
+mlir.register_lowering(_position_p, lambda context: [stablehlo.partition_id()])

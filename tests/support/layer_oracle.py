@@ -1,0 +1,98 @@
+"""The Flax layer on one device, with every expert run on every token.
+
+`xp` is NumPy for values, or `jax.numpy` for gradients. The choice of experts is always NumPy's.
+"""
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_moe_comm.nnx import ClampedSwiGLU, Router, SquaredReLU, SwiGLU
+
+
+def _sigmoid(xp, x):
+    return 1 / (1 + xp.exp(-x))
+
+
+def _scores(xp, router, weights, x):
+    logits = x @ weights["router"] + weights.get("router_bias", xp.zeros(1, x.dtype))[None]
+    if router.score == "sigmoid":
+        return logits, _sigmoid(xp, logits)
+    return logits, xp.exp(logits) / xp.exp(logits).sum(1, keepdims=True)
+
+
+def choose(weights, x, top_k, router=Router(), **_):  # noqa: B008
+    """A flag for each token and expert."""
+    chosen = np.zeros((len(x), weights["router"].shape[1]), bool)
+    all_merits = _scores(np, router, weights, x)[1] + weights.get("selection_bias", 0)
+    for flags, merits in zip(chosen, all_merits, strict=True):
+        groups = np.arange(len(merits)).reshape(router.num_groups, -1).tolist()
+        groups.sort(key=lambda group, merits=merits: -np.sort(merits[group])[-2:].sum())
+        allowed = np.ravel(groups[: router.top_groups])
+        flags[allowed[np.argsort(-merits[allowed])[:top_k]]] = True
+    return chosen
+
+
+def _expert(xp, kind, weights, x):
+    def linear(name, x):
+        return x @ weights[name] + weights.get(f"{name}_bias", xp.zeros(1, x.dtype))[None]
+
+    if isinstance(kind, SquaredReLU):
+        return linear("down", xp.maximum(linear("up", x), 0) ** 2)
+    gate, up = linear("gate", x), linear("up", x)
+    if isinstance(kind, ClampedSwiGLU):
+        gate, up = xp.minimum(gate, kind.limit), xp.clip(up, -kind.limit, kind.limit)
+        return linear("down", gate * _sigmoid(xp, kind.alpha * gate) * (up + 1))
+    return linear("down", gate * _sigmoid(xp, gate) * up)
+
+
+def routed(xp, kind, weights, x, ids, factors, weight_inputs):
+    """Each choice by itself, so that ids may repeat."""
+    y = 0
+    for e, j in np.ndindex(len(weights["up"]), ids.shape[1]):
+        own, factor = {name: w[e] for name, w in weights.items()}, factors[:, [j]]
+        term = (
+            _expert(xp, kind, own, x * factor)
+            if weight_inputs
+            else factor * _expert(xp, kind, own, x)
+        )
+        y += xp.where(ids[:, [j]] == e, term, 0)
+    return y
+
+
+def dense(xp, chosen, weights, x, router=Router(), experts=SwiGLU(), normalize_top_k=True, **_):  # noqa: B008
+    """Returns the output, the balance loss and the z-loss of tokens `[T, H]`."""
+    logits, scores = _scores(xp, router, weights, x)
+    factors = xp.where(chosen, scores, 0)
+    factors = router.scale * factors / (factors.sum(1, keepdims=True) if normalize_top_k else 1)
+    rows, y = x @ weights["latent_in"] if "latent_in" in weights else x, 0
+    for e in range(chosen.shape[1]):
+        own = {name: w[e] for name, w in weights.items() if name.startswith(("gate", "up", "down"))}
+        if router.weight_inputs:
+            y += xp.where(chosen[:, [e]], _expert(xp, experts, own, rows * factors[:, [e]]), 0)
+        else:
+            y += factors[:, [e]] * _expert(xp, experts, own, rows)
+    y = y @ weights["latent_out"] if "latent_out" in weights else y
+    if shared := {name[7:]: w for name, w in weights.items() if name.startswith("shared_")}:
+        factor = _sigmoid(xp, x @ shared["router"]) if "router" in shared else 1
+        y += factor * _expert(xp, experts, shared, x)
+    shares = (chosen.sum(0) / chosen.sum()).astype(x.dtype)
+    balance_loss = len(shares) * shares @ (scores / scores.sum(1, keepdims=True)).mean(0)
+    return y, balance_loss, (xp.log(xp.exp(logits).sum(1)) ** 2).mean()
+
+
+def draw_like(rng, abstract_layer):
+    """Values for a layer's weights, with biases that matter."""
+    return {
+        name: np.float32(
+            rng.standard_normal(like.shape) / (like.shape[-2] if "bias" not in name else 16) ** 0.5
+        )
+        for name, like in nnx.to_pure_dict(nnx.state(abstract_layer)).items()
+    }
+
+
+def with_weights(abstract_layer, weights):
+    graph, state = nnx.split(abstract_layer)
+    state = jax.tree.map(lambda leaf: leaf, state)  # A copy, which the present trace may change.
+    nnx.replace_by_pure_dict(state, weights)
+    return nnx.merge(graph, state)
