@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 EXTRAS := test$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)
 NATIVE_SOURCES := $(shell find ffi benchmarks tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format wheel bench bench-delays report clean
+.PHONY: demo test lint headers format wheel bench bench-delays report clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,13 @@ lint: $(VENV)/linters
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
+
+# Compiles each header alone, so that none relies on what its users happen to include.
+headers: $(VENV)/testable
+	$(BIN)/python -m pip install --quiet --group headers
+	find ffi benchmarks -name '*.h' -o -name '*.cuh' | xargs -P $(shell nproc) -I {} \
+	  nvcc -std=c++17 -arch=sm_90 -Iffi $$($(BIN)/python tools/include_paths.py) \
+	  -include {} -x cu -ptx -o /dev/null /dev/null
 
 format: $(VENV)/linters
 	$(BIN)/python tools/generate_constants.py

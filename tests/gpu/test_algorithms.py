@@ -169,9 +169,7 @@ def count_right_turns(rig, trips, turns, repeats=1, points=DelayPoint, fixed_ns=
 
             return lax.fori_loop(0, turns, turn, tally)
 
-        # These ranks share one context's queues, which graphs can exhaust: see architecture.md.
-        no_graphs = {"xla_gpu_enable_command_buffer": ""}
-        program = jax.jit(by_rank(calls, mesh), compiler_options=no_graphs)
+        program = jax.jit(by_rank(calls, mesh))
         tally = world.put(mesh, np.zeros((RANKS, len(trips)), np.int32))
         arguments = world.put(mesh, (problems, expected))
         return world.call(ep, program, tally, *arguments)
@@ -180,7 +178,7 @@ def count_right_turns(rig, trips, turns, repeats=1, points=DelayPoint, fixed_ns=
 
 
 def test_calls_that_alternate_between_algorithms_and_sizes(rig, delays):
-    """Short and long messages take turns in the same slots, beside some that nobody reads."""
+    """Short and long messages take turns in the same cells, beside some that nobody reads."""
     trips = [
         Trip(1, 4, 1024, moe.Ragged()),
         Trip(100, 3, 2048, moe.Ragged(40)),
@@ -191,6 +189,18 @@ def test_calls_that_alternate_between_algorithms_and_sizes(rig, delays):
     ]
     rig.low_latency = LowLatency.WHERE_IT_FITS
     assert (count_right_turns(rig, trips, turns=300) == 300).all()
+
+
+@pytest.mark.rigs("threads-direct", "threads-stream")
+def test_links_may_tear_whatever_nccl_lets_them(rig, delays):
+    """The halves of each flagged word land apart, and the start of each line before its end."""
+    trips = [
+        Trip(3, 4, 1024, moe.Ragged()),
+        Trip(20, 4, 2056, moe.PerRank()),
+        Trip(130, 16, 256, moe.PerExpert(200)),  # Too large for low latency.
+    ]
+    torn = {"points": [DelayPoint.IN_FLAGGED_STORE], "fixed_ns": 20_000}
+    assert (count_right_turns(rig, trips, turns=20, **torn) == 20).all()
 
 
 @pytest.mark.parametrize("wire", [None, "fp8", "nvfp4"])

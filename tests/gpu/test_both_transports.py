@@ -67,7 +67,7 @@ def test_auto_takes_direct_alone_and_has_no_fifos(rig):
 
     transports, workspace_bytes, results = rig.run(job, 3)
     assert transports == ("direct",)
-    assert workspace_bytes < 20 << 20  # Slots take 16 MiB, and FIFOs would add 27.
+    assert workspace_bytes < 20 << 20  # Cells take 16 MiB, and FIFOs would add 27.
     for result, arguments in zip(results, problems, strict=True):
         assert_matches_oracle(result, *arguments)
 

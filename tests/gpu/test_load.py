@@ -186,8 +186,7 @@ def test_a_combine_too_large_for_the_cache(rig, layout, dtype):
 def test_first_runs_load_modules_and_graphs_while_no_kernel_waits(rig, graphs):
     """A rank loads modules before each run, and cuBLAS loads kernels between the calls.
 
-    XLA launches from a graph only from a program's second run on, where nothing but the rendezvous
-    holds the other ranks back.
+    XLA makes its graphs at the start of the second run.
     """
     x = np.random.default_rng(38).integers(0, 3, (4, 32, 64)).astype(np.float32)
 
@@ -216,37 +215,30 @@ def test_first_runs_load_modules_and_graphs_while_no_kernel_waits(rig, graphs):
 
 
 @pytest.mark.rigs("threads")
-@pytest.mark.parametrize("where", ["before a graph", "between launches"])
+@pytest.mark.parametrize("where", ["before the program", "in a loop"])
 def test_a_late_rank_may_wait_for_the_whole_gpu(own_rig, where):
     """So may a driver that loads a module. That ends only if no kernel is waiting for this rank."""
     x = np.arange(4, dtype=np.float32).reshape(2, 2)
 
     def job(world):
         mesh = world.mesh()
-        ep, on_device = world.group(mesh, timeout=12), world.put(mesh, x)
+        ep, on_device = world.group(mesh, timeout=2), world.put(mesh, x)
 
         def dawdle(x):
             if world.process == 1:
-                time.sleep(0.5)
+                time.sleep(0.7)
                 assert driver().cuCtxSynchronize() == 0
             return x
 
-        def calls(x):
-            x = ep.all_to_all(x)
-            if where == "between launches":
+        def turn(_, x):
+            if where == "in a loop":
                 x = jax.pure_callback(dawdle, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
-            return ep.all_to_all(ep.all_to_all(x))
+            return ep.all_to_all(x)
 
-        in_a_graph = where == "before a graph"
-        options = {
-            "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL" * in_a_graph,
-            "xla_gpu_graph_min_graph_size": 1,
-        }
-        program = jax.jit(by_rank(calls, mesh, check_vma=False), compiler_options=options)
-        program = lined_up(ep, program, on_device)
-        world.call(ep, program, on_device)  # No thread may synchronise while a graph is recorded.
-        ep.reset()
-        return world.call(ep, program, dawdle(on_device) if in_a_graph else on_device)
+        # Each dawdle takes longer than a rank waits for those of other teams.
+        calls = functools.partial(lax.fori_loop, 0, 3, turn)
+        program = lined_up(ep, jax.jit(by_rank(calls, mesh, check_vma=False)), on_device)
+        return world.call(ep, program, on_device if where == "in a loop" else dawdle(on_device))
 
     rig = own_rig(2, JAX_PLATFORMS="cuda,cpu")  # A callback needs a CPU device.
     assert_same(rig.run(job, 2), x.T)
@@ -254,8 +246,8 @@ def test_a_late_rank_may_wait_for_the_whole_gpu(own_rig, where):
 
 @pytest.mark.timed
 @pytest.mark.rigs("threads")
-def test_replicas_may_make_different_numbers_of_calls(rig):
-    """Ranks of one process wait for each other on the host, but give that up if it is in vain."""
+def test_replicas_may_make_different_numbers_of_calls(own_rig, capfd):
+    """Ranks of one process stop waiting on the host for other teams in vain, and say so."""
     x, axes = np.arange(8, dtype=np.float32).reshape(4, 2), ("data", "ep")
 
     def job(world):
@@ -266,8 +258,7 @@ def test_replicas_may_make_different_numbers_of_calls(rig):
             trips = 1 + lax.axis_index("data")
             return lax.fori_loop(0, trips, lambda _, x: ep.all_to_all(x), x)
 
-        no_graphs = {"xla_gpu_enable_command_buffer": ""}
-        program = jax.jit(by_rank(calls, mesh, axes), compiler_options=no_graphs)
+        program = jax.jit(by_rank(calls, mesh, axes))
         on_device = world.put(mesh, x, P(axes))
         program = program.lower(on_device).compile()
         ep.reset()
@@ -275,8 +266,9 @@ def test_replicas_may_make_different_numbers_of_calls(rig):
         results = [world.call(ep, program, on_device) for _ in range(20)]
         return results[-1], time.monotonic() - start < 8  # Waiting in every run would take 15 s.
 
-    result, gave_up = rig.run(job, 4)
+    result, gave_up = own_rig(4).run(job, 4)
     assert gave_up
+    assert "Until the group is reset, it waits only for the ranks" in capfd.readouterr().err
     assert_same(result, np.vstack([x[:2].T, x[2:]]))
 
 
@@ -355,12 +347,9 @@ def test_starting_from_the_persistent_compilation_cache(own_rig, tmp_path):
 
 
 @pytest.mark.rigs("direct")
-def test_the_first_run_of_a_loop_whose_graph_has_branches(rig, own_rig):
-    """XLA puts the loop's slices on parallel branches, and each takes one of a context's queues.
-
-    Threads share one context, which has enough queues for four ranks but not for eight.
-    """
-    rig, ranks = (own_rig(4), 4) if rig.kind == "threads" else (rig, 8)
+def test_the_first_run_of_a_loop(rig):
+    """XLA instantiates a loop's graph in the second iteration, which may wait for the whole GPU."""
+    ranks = 8
     ids = np.random.default_rng(39).integers(0, 32, (ranks, 15, 72, 4)).astype(np.int32)
 
     def calls(ep, ids):

@@ -1,6 +1,7 @@
 """Choosing a transport on a GPU, and what XLA makes of the calls."""
 
 import re
+import subprocess
 import time
 import warnings
 
@@ -197,3 +198,13 @@ def test_transports_share_routes(rig):
         return world.call(native, jax.jit(by_rank(calls, mesh)), world.put(mesh, ids))
 
     jax.tree.map(np.testing.assert_array_equal, *rig.run(job, 1))
+
+
+def test_kernels_launch_in_the_remote_memory_domain(gpu, tmp_path):
+    capability = ["nvidia-smi", "--id=0", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    if float(subprocess.check_output(capability)) < 9:
+        pytest.skip("memory synchronization domains came with sm_90")
+    source, program = rigs.ROOT / "tests" / "gpu" / "launch_domain.cu", tmp_path / "domain"
+    options = "-std=c++17", "-arch=native", f"-I{rigs.ROOT / 'ffi'}"
+    subprocess.run(["nvcc", *options, "-o", program, source], check=True)
+    assert subprocess.check_output(program, text=True) == "remote\n"
