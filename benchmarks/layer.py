@@ -147,7 +147,7 @@ def time_balance(world: Any) -> list[Figures]:
     def repeated(ids: Array) -> Array:
         for _ in range(BALANCES_A_PROGRAM):
             slot_ids, _ = ep.balance(ids, num_experts=BALANCED_EXPERTS)
-            # This changes nothing, but has each plan wait for the one before. It is timed too.
+            # This changes nothing, but has each call wait for the one before. It is timed too.
             ids = jnp.where(slot_ids < 0, slot_ids, ids)
         return ids
 
@@ -156,7 +156,7 @@ def time_balance(world: Any) -> list[Figures]:
     ep.check()
     kernels = program.as_text().count('custom_call_target="jax_moe_comm_choose_slots"')
     if kernels != BALANCES_A_PROGRAM:
-        raise RuntimeError(f"XLA has left {kernels} of {BALANCES_A_PROGRAM} plans in the program")
+        raise RuntimeError(f"XLA has left {kernels} of {BALANCES_A_PROGRAM} calls in the program")
     return [{"ranks": ep.size, "us": round(seconds * 1e6, 1)}]
 
 
@@ -180,7 +180,7 @@ def time_layers(world: Any, routings: dict[str, np.ndarray]) -> list[Figures]:
             check_vma=False,
         )
     )(inputs[name][1])
-    plan_of = jax.jit(per_rank(lambda ids: ep.balance(ids, num_experts=REAL_EXPERTS)[1]))
+    spares_of = jax.jit(per_rank(lambda ids: ep.balance(ids, num_experts=REAL_EXPERTS)[1]))
     tell_all = jax.jit(per_rank(lambda own: ep.all_to_all(jnp.tile(own, ep.size))))
 
     modes = {"dropless": None, "capacity 1.25": 1.25, "room for all": REAL_EXPERTS / top_k}
@@ -190,7 +190,7 @@ def time_layers(world: Any, routings: dict[str, np.ndarray]) -> list[Figures]:
         layer = abstract_layer(ep, REAL_HIDDEN, REAL_INTERMEDIATE, **options)
         layer.router, layer.gate, layer.up, layer.down = map(nnx.Param, [router, *weights])
         programs[mode] = layer, jax.jit(step).lower(layer, inputs[name][0]).compile()
-    plans = {name: world.call(ep, plan_of, ids) for name, (_, ids) in inputs.items()}
+    spares = {name: world.call(ep, spares_of, ids) for name, (_, ids) in inputs.items()}
 
     for mode, (layer, program) in programs.items():
         memory = program.memory_analysis()
@@ -198,7 +198,7 @@ def time_layers(world: Any, routings: dict[str, np.ndarray]) -> list[Figures]:
             seconds = seconds_per_run(program, layer, x)
             own_rows = world.call(ep, program, layer, x)[0]
             rows = np.asarray(world.call(ep, tell_all, own_rows).addressable_data(0))
-            spare_experts = np.asarray(plans[name].addressable_data(0))  # Of the whole group.
+            spare_experts = np.asarray(spares[name].addressable_data(0))  # Of the whole group.
             borrowed = 0 if modes[mode] else int((spare_experts >= 0).sum())
             records.append(
                 {

@@ -147,7 +147,7 @@ class Sections:
         # None is zero, since a delay of any length also costs the time to read the clock.
         delays = (1000, 2000, 4000)
         ways = {name: ("--algorithm", name) for name in ALGORITHMS}
-        for name, way in (ways | {"fifo": ("--transport", "stream")}).items():
+        for name, way in (ways | {"stream": ("--transport", "stream")}).items():
             runs = [Run(FIRST, [1], (*way, "--parts", "--link-delay", ns)) for ns in delays]
             records = measure(self.delays_build / "kernel_bench", runs)
             times = {f"ragged_us_at_{r['link_delay_ns']}_ns": r["ragged_us"] for r in records}

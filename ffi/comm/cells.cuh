@@ -89,7 +89,9 @@ struct Message {
     }
   }
 
-  // Loads whatever is in one of this rank's cells. It is the message once has_come() in all lanes.
+  // Loads whatever is in one of this rank's cells. Nothing promises that a load reads a line's data
+  // no sooner than its flag. So, as in NCCL, the message is only what the next load brings after
+  // has_come() in all lanes.
   MOE_INLINE void peek(const Comm& comm, int cell, int bytes) {
     const uint4* from = first_word(comm, comm.rank(), cell);
     __syncwarp();

@@ -396,7 +396,11 @@ class Channel {
       }
       if (!has_come) count_miss(misses, watch, rank_of(first_lane(sources)), Cause::kStalled);
     }
+#if __CUDA_ARCH__ >= 900
+    // This is for the bulk copy. Older GPUs fetch with loads that pass the cache, as NCCL does, and
+    // their fence would wait for this warp's stores to cross the links.
     fence_acquire();
+#endif
     __syncwarp();
   }
 

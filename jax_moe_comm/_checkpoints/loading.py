@@ -25,7 +25,7 @@ class PretrainedBlock:
         if isinstance(jax.device_put(0), jax.core.Tracer):
             raise ValueError("from_pretrained reads files to devices, so call it outside jit")
         if callable(options.get("experts")):
-            raise ValueError("from_pretrained cannot fill experts of your own, but experts is such")
+            raise ValueError("from_pretrained cannot fill experts of your own: leave `experts` out")
         self._checkpoint = Checkpoint(path, self._layer)
         model = MODELS[self._checkpoint.config.model_type(list(MODELS))]
         self._block = Block(self._checkpoint, model, self._layer)

@@ -158,8 +158,9 @@ class MoE(nnx.Module):
 
     def update_selection_bias(self, expert_load: Array, rate: ArrayLike = 1e-3) -> None:
         """Does what `Layer.update_selection_bias` does, in place."""
-        state = self._layer.update_selection_bias(self._bound()[1], expert_load, rate)
-        self.selection_bias[...] = state["selection_bias"]  # type: ignore[attr-defined]
+        bias: Any = getattr(self, "selection_bias", None)
+        state = {} if bias is None else {"selection_bias": bias[...]}
+        bias[...] = self._layer.update_selection_bias(state, expert_load, rate)["selection_bias"]
 
     def with_plan(self, slot_experts: ArrayLike) -> Self:
         """Returns a module for serving, as `Layer.with_plan` does. For a stack, use `nnx.vmap`."""

@@ -242,7 +242,7 @@ UP = f"{BLOCK}experts.0.up_proj.weight"
         ({"hidden_act": "gelu"}, {}, {}, "config.json has hidden_act='gelu'"),
         ({"mlp_bias": True}, {}, {}, "config.json has mlp_bias=True"),
         ({}, {}, {"router": Router(logit_bias=True)}, "for the weight 'router_bias'"),
-        ({}, {}, {"experts": OneMatrix([1])}, "cannot fill a module of your own"),
+        ({}, {}, {"experts": OneMatrix([1])}, "cannot fill experts of your own"),
     ],
 )
 def test_what_is_wrong_is_named(tmp_path, config, tensors, options, message):

@@ -99,7 +99,7 @@ def test_a_second_block_of_the_layer_is_named(tmp_path):
         load(write(tmp_path, QWEN, qwen_checkpoint()[1] | second))
 
 
-@pytest.mark.parametrize("weighted_redispatch", ["input_scale", "activation_scale"])
+@pytest.mark.parametrize("scale", ["input_scale", "activation_scale"])
 def test_the_scale_of_an_fp8_matrixs_inputs_changes_no_weight(tmp_path, scale):
     weights, tensors = qwen_checkpoint()
     tensors[UP], weights["up"][0] = np.full((INNER, HIDDEN), 3, ml_dtypes.float8_e4m3fn), 6

@@ -235,7 +235,6 @@ def test_a_late_rank_may_wait_for_the_whole_gpu(own_rig, where):
                 x = jax.pure_callback(dawdle, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
             return ep.all_to_all(x)
 
-        # Each dawdle takes longer than a rank waits for those of other teams.
         calls = functools.partial(lax.fori_loop, 0, 3, turn)
         program = lined_up(ep, jax.jit(by_rank(calls, mesh, check_vma=False)), on_device)
         return world.call(ep, program, on_device if where == "in a loop" else dawdle(on_device))

@@ -70,8 +70,8 @@ def test_each_call_is_one_custom_call(transport, wire, layout):
 def test_both_gradients_of_combine_come_from_one_call():
     text = lower(backward)
     assert custom_calls(text) == {"dispatch": 1, "weighted_redispatch": 1, "combine": 1}
-    assert "dots = true" in text
-    assert "scales = true" in text
+    assert "gives_dots = true" in text
+    assert "gives_rows = true" in text
 
 
 def test_the_rows_gradient_has_zero_padding_even_if_the_rows_have_none():

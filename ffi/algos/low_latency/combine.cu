@@ -119,17 +119,21 @@ class Combiner {
       for (int first = 0; first < count; first += kRowsInFlight) {
         RowChunk sums[kRowsInFlight];
         int late;
-        auto have_come = [&] {
-          late = -1;
+        auto peek = [&] {
 #pragma unroll
           for (int i = 0; i < kRowsInFlight; ++i)
             sums[i].peek(comm_, cells[(first + i) % kMaxTopK], first + i < count ? bytes : 0);
+        };
+        auto have_come = [&] {
+          late = -1;
+          peek();
 #pragma unroll
           for (int i = 0; i < kRowsInFlight; ++i) late = sums[i].has_come() ? late : first + i;
           return late < 0;
         };
         if (!comm_.poll_together(have_come, [&] { return cells[late] % comm_.size(); }))
           return false;
+        peek();
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; ++i) {
           if (first + i < count) total.template add<true>(sums[i], 1, Rounding{});

@@ -74,12 +74,10 @@ MOE_INLINE void receive_tokens(const Comm& comm, const Router& router,
     int token = messages.token(number), offset = messages.offset(number);
     if (!ok || !router.arrives(source, token)) return;
     MessageChunk<kWords> message;
-    auto has_come = [&] {
-      message.peek(comm, message.cell(comm, number, source), row_bytes - offset);
-      return message.has_come();
-    };
+    auto peek = [&] { message.peek(comm, message.cell(comm, number, source), row_bytes - offset); };
     int row = router.rows_of(source, token);
-    ok = comm.poll_together(has_come, [&] { return source; });
+    ok = comm.poll_together([&] { return peek(), message.has_come(); }, [&] { return source; });
+    peek();
     for_each_lane(__ballot_sync(kAllLanes, row >= 0), [&](int lane) {
       message.store(field.rows + __shfl_sync(kAllLanes, row, lane) * field.row_bytes + offset,
                     row_bytes - offset, row_bytes % 16 == 0);
