@@ -22,8 +22,7 @@ inline constexpr std::string_view kCalls[] = {"a call",
                                               "all_to_all",
                                               "broadcast",
                                               "put",
-                                              "balance",
-                                              "move_experts"};
+                                              "balance"};
 
 inline CallKind call_named(std::string_view name) {
   auto found = std::find(std::begin(kCalls), std::end(kCalls), name);
