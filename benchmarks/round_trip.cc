@@ -1,4 +1,14 @@
 // Times round trips of dispatch and combine with identity experts, in bf16, and checks each result.
+// Each size gives a JSON line, whose fields include:
+//
+//   per_rank_us     a round trip in PerRank, which neither orders rows by expert nor weights them
+//   ragged_us       one in Ragged, which does both, with kCapacityFactor
+//   ragged_dropped  the choices that this factor dropped, over all ranks
+//   per_rank_mib, ragged_mib   a rank's buffers and workspace
+//   rows_sent       the rows that crossed, over all ranks, counted from the placement
+//   row_bytes       a row on the wire, without flags
+//   floor_us, ragged_floor_us  reading and writing each row once, at the GPU's measured copy rate.
+//                   That bounds only batches too large for the L2 cache
 #include <cmath>
 #include <cstdio>
 #include <set>

@@ -68,6 +68,7 @@ class CallBuilder {
     comm.warp_memory_offset = warp_memory_offset();
     // A fence waits for the stores of all kernels in its domain. In the remote one, where NCCL also
     // runs, ours do not wait for a matmul's, nor the matmul's for those that are crossing a link.
+    // The second attribute lets launches overlap, which saves a round trip about 2 us.
     cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeMemSyncDomain},
                                         {cudaLaunchAttributeProgrammaticStreamSerialization}};
     attributes[0].val.memSyncDomain = cudaLaunchMemSyncDomainRemote;

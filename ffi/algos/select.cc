@@ -8,8 +8,19 @@ namespace {
 #ifndef MOE_NVSHMEM  // NVSHMEM reaches only the workspace, and `direct` needs the peers' buffers.
 
 // Low latency saves trips over the links, but copies each row once more, and each block routes all
-// ranks' tokens. Without duplicates there are few trips to save. docs/performance.md has the sizes
-// at which the two algorithms cross.
+// ranks' tokens. Without duplicates there are few trips to save. The limits are where the two cross
+// in the benchmark's `crossover` section. These are its round trips for 8 ranks on one H200, with
+// each flag delayed by 1.5 us, as microseconds of low latency / direct:
+//
+//   tokens                  1            4            16           32           64
+//   DeepSeek-V3  Ragged     17.9 / 47.4  24.1 / 48.5  39.6 / 47.8  65.2 / 54.0  121 / 69.5
+//                PerRank    14.3 / 19.1  17.6 / 19.9  26.9 / 21.2  46.4 / 25.1  94.9 / 36.0
+//   Qwen3-Next   Ragged     17.7 / 38.2  19.8 / 39.3  27.7 / 41.5  35.6 / 46.3  55.5 / 50.8
+//                PerRank    13.6 / 18.4  14.6 / 19.0  20.0 / 19.5  24.2 / 20.3  36.6 / 22.3
+//   Mixtral      Ragged     17.2 / 20.7  19.5 / 20.8  22.4 / 21.2  27.1 / 21.5  40.9 / 23.3
+//                PerRank    13.9 / 17.0  15.4 / 17.5  18.0 / 18.2  22.4 / 19.0  35.8 / 20.5
+//
+// Mixtral has one expert a rank there, and so no duplicates.
 template <class Call>
 void launch_by_size(const Caller& caller, const Call& call, int64_t row_bytes) {
   bool saves_more = call.placement.expects_duplicates;

@@ -34,6 +34,17 @@ struct PeerMemoryBackend {
 };
 
 // The outbox is in a local mirror of the workspace, from which NVSHMEM copies it to the peer.
+// Without NVLink, NVSHMEM's manual and the device headers of version 3.4 promise only this:
+//
+// - A put's signal follows that put's bytes, and orders no other put. So every put has a signal.
+// - Signals of different operations may overtake each other. So credits are added, and a flag is
+//   set again only after its credit.
+// - A plain load may see a flag before the bytes. NVSHMEM's tests close that gap: see acquire().
+// - A lone signal releases nothing, so a fence goes before it.
+// - The source of a non-blocking put is free after nvshmem_quiet. We go beyond that promise: no
+//   call waits for its puts, and a source is reused once the peer is known to have read it. That is
+//   known of an entry by its credit, of a batch header by the peer's next one, and of anything once
+//   the peer has begun the next call.
 struct NvshmemBackend {
   static constexpr bool kIsNetwork = true;
 

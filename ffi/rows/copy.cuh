@@ -7,10 +7,15 @@
 
 namespace moe {
 
-// How a load of 16 bytes treats the caches. docs/performance.md has what each choice gains.
+// How a load of 16 bytes treats the caches. The gains are an H200's. Outside the pipeline of steps,
+// streaming stores, evict-first loads, prefetching and bulk stores gain 1% at most.
 enum class Caching {
-  kReadOnce,  // Its line is the first to go, which spares the placement and unread rows.
+  // Its line is the first to go, which spares the placement and unread rows.
+  kReadOnce,
+  // For a dispatch's tokens. At 128 tokens it gains 8% for Mixtral, and loses 1% for DeepSeek-V3.
   kL2Only,
+  // With short spans it gains up to 4% on kReadOnce where memory is the limit. It loses up to 8%
+  // where a call is short of SMs, or its rows partly fit the L2 cache.
   kOrdinary,
 };
 

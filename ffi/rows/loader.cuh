@@ -1,5 +1,9 @@
 // Loads chunks of rows into a warp's buffers in shared memory, several ahead of the one in use. So
 // the loads stay in flight while the warp computes, and take none of its registers.
+//
+// PTX orders a cp.async after the thread's earlier instructions, and so after the acquire that
+// covers the rows. Unlike a bulk copy, it needs no proxy fence. All copies have ended when
+// for_each_chunk() returns, so none outlives its work item.
 #pragma once
 
 #include "rows/cache.cuh"

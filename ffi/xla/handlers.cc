@@ -171,6 +171,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 // Each call has three handlers, of which XLA may record only the last in a graph. The first is for
 // ranks that may share a process, and must wait for each other on the host. The second is for
 // groups that overlap, since nothing would run beside a call in a graph.
+//
+// XLA records each call in a child graph, across which launches cannot overlap. The FFI's `record`
+// stage would avoid that, but jaxlib 0.11.2 never calls it, and 0.10.2 cannot load a library that
+// was built with its headers.
 #define MOE_DEFINE_HANDLERS(name, describe, bound)                                                \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name, launching<&XlaEndpoint::launch_together>(describe), bound); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name##_async, launching<&XlaEndpoint::launch_in_order>(describe), \

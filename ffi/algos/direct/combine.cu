@@ -4,7 +4,8 @@
 // If a token has several rows on one rank (duplicates), or if rows are quantised, the experts' rank
 // first stages their weighted sum: it stores it in the scratch memory of the token's rank. The
 // call's one phase is then a pipeline, in which staging runs a few steps ahead of adding. As
-// such a call writes to its peers, it fails as a dispatch does (comm/barrier.cuh).
+// such a call writes to its peers, it fails as a dispatch does (comm/barrier.cuh). Pushing the sums
+// lets the token's rank read them from its own L2 cache and discard them, which gains 4 to 5%.
 #include "algos/direct/token_pipeline.cuh"
 #include "algos/poison.cuh"
 #include "rows/sums.cuh"

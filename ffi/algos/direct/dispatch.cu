@@ -1,14 +1,15 @@
 // Dispatch on `direct`: each rank stores its tokens straight into its peers' result buffers. A
 // token crosses to a rank once, into its first row there (the leader), and that rank copies it to
-// its other rows (the duplicates). A redispatch does the same along an earlier dispatch's
-// placement.
+// its other rows (the duplicates). A redispatch does the same along an earlier placement.
 //
 //   kCount  Large dispatches only. Each work item counts the choices of its own tokens.
-//   kPlace   Large PerRank dispatches only. Each item writes the rank and row of its choices.
+//   kPlace  Large PerRank dispatches only. Each item writes the rank and row of its choices, so
+//           that any warp can then send any token. It writes to peers but ends in a local barrier:
+//           each item of kSend acquires that, so its own release to the peers covers those writes.
 //   kSend   Exchange counts, write the placement if that is still to do, and store each token on
-//   each of
-//           its ranks. A quantised field is only packed, into this rank's scratch memory. A few
-//           tokens behind, copy arrivals to their duplicates, and pull and unpack quantised ones.
+//           each of its ranks. A quantised field is only packed, into this rank's scratch memory.
+//           A few tokens behind, copy arrivals to their duplicates, and pull and unpack quantised
+//           ones.
 //
 // A peer's buffers are only touched after its handshake (comm/handshake.cuh), and a barrier of all
 // ranks ends kSend. Read launch() at the end first, then sched/scheduler.cuh for work items and

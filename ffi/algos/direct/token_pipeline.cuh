@@ -33,8 +33,9 @@ struct PipelineShape {
                           int64_t shortest_span, CountSpans count_spans) {
     // What all blocks have produced and not yet consumed should fit the L2 cache. Quantised rows
     // take less room there, and their steps take longer. A call that leaves SMs to other work has
-    // up to four SMs' shares of the cache for each block. More would gain it only a few percent,
-    // and take the cache from that work.
+    // up to four SMs' shares of the cache for each block. At DeepSeek-V3's shape on an H200 that
+    // gains 15 to 19% on 16 or 32 SMs, and 6 to 10% on 64. Eight shares would gain up to 4% more,
+    // and take the cache from that work. Calls lose up to 20% once their steps outgrow the cache.
     const RankView& self = builder.comm.self;
     int64_t cache_shares = std::clamp(self.sms / self.max_blocks, 1, 4);
     int64_t bytes_in_cache = cache_shares * (352 << 10);
