@@ -56,6 +56,12 @@ MOE_INLINE bool wait_for_headers(Comm& comm, Range words, Use use) {
   return ok;
 }
 
+// A message that is due in one of this rank's cells. With no bytes, none is.
+struct ExpectedMessage {
+  int cell = 0;
+  int bytes = 0;  // Or more, if the message is full.
+};
+
 // One message as a warp holds it: `kWords` words of 16 bytes in each lane. Eight lanes make a line,
 // and the last of them holds its flag. Only the lines with some of the message's `bytes` travel.
 template <int kWords>
@@ -89,22 +95,38 @@ struct Message {
     }
   }
 
-  // Loads whatever is in one of this rank's cells. Nothing promises that a load reads a line's data
-  // no sooner than its flag. So, as in NCCL, the message is only what the next load brings after
-  // has_come() in all lanes.
-  MOE_INLINE void peek(const Comm& comm, int cell, int bytes) {
-    const uint4* from = first_word(comm, comm.rank(), cell);
-    __syncwarp();
+  // Waits for the flags of so many messages, of which `expected(index)` describes one in any lane.
+  template <class Describe>
+  MOE_INLINE static bool wait_for(const Comm& comm, int messages, Describe expected) {
+    constexpr int kLanesPerMessage = 4;  // Each looks at one line for each of its words.
+#pragma unroll 1
+    for (int first = 0; first < messages; first += 32 / kLanesPerMessage) {
+      int index = first + lane_id() / kLanesPerMessage;
+      ExpectedMessage own = index < messages ? expected(index) : ExpectedMessage{};
+      char* lines = comm.cells(comm.rank()) + own.cell * kCellBytes;
+      auto has_come = [&] {
+        uint64_t oldest = Comm::epoch();
 #pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      words[i] = line_offset(i) < bytes ? load_relaxed(from[i * 32]) : flag_word();
+        for (int i = 0; i < kWords; ++i) {
+          int line = i * kLanesPerMessage + lane_id() % kLanesPerMessage;
+          auto* end = reinterpret_cast<uint64_t*>(lines + (line + 1) * kLineBytes);
+          if (line * kLineDataBytes < own.bytes) oldest = min(oldest, load_relaxed(end[-1]));
+        }
+        return oldest == Comm::epoch();
+      };
+      if (!comm.poll_together(has_come, [&] { return own.cell % comm.size(); })) return false;
+    }
+    __syncwarp();
+    return true;
   }
 
-  MOE_INLINE bool has_come() const {
-    bool has_flags = true;
+  // Only after wait_for: nothing promises that one load reads a line's data no sooner than its
+  // flag.
+  MOE_INLINE void receive(const Comm& comm, ExpectedMessage message) {
+    const uint4* from = first_word(comm, comm.rank(), message.cell);
 #pragma unroll
-    for (uint4 word : words) has_flags &= cuda::std::bit_cast<ulonglong2>(word).y >= Comm::epoch();
-    return has_flags || !is_flag_lane();
+    for (int i = 0; i < kWords; ++i)
+      words[i] = line_offset(i) < message.bytes ? load_relaxed(from[i * 32]) : uint4{};
   }
 
  private:

@@ -19,6 +19,7 @@ from jax_moe_comm._layer.statistics import Details, Stats, summarize
 from jax_moe_comm._layer.tokens import TokenSplit
 from jax_moe_comm._parts import experts, routers
 from jax_moe_comm._parts.routers import Choices
+from jax_moe_comm._transports.xla import rounds
 
 Array = jax.Array
 Arrays = Mapping[str, Any]
@@ -175,6 +176,6 @@ def _in_chunks(
 
     # Without the checkpoint, the backward pass would keep all chunks' rows and borrowed weights.
     one_chunk = jax.checkpoint(lambda operands: run(*operands), prevent_cse=False)
-    y, usages = lax.map(one_chunk, (split(tokens, 0), split(ids, -1), split(weights, 0)))
+    y, usages = rounds.map_calls(one_chunk, (split(tokens, 0), split(ids, -1), split(weights, 0)))
     totals = (counts.sum(0, dtype=jnp.int32) for counts in usages)
     return lax.collapse(y, 0, 2)[: len(tokens)], Usage(*totals)

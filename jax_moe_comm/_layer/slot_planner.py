@@ -45,7 +45,7 @@ def plan_slots(
     held = np.array([np.bincount(own[own >= 0], minlength=len(load)) for own in old])
 
     copies = _resized(np.ones(len(load), int), load, slots)
-    fresh = _Placement(load, copies, np.zeros_like(held))
+    fresh = _CopyRanks(load, copies, np.zeros_like(held))
     fresh.swap_until(_EVEN_ENOUGH * load.sum() / ranks)
     if not old.size:
         return _in_slots(fresh.counts(), old)
@@ -53,10 +53,10 @@ def plan_slots(
     limit = _SLACK_TO_STAY * fresh.rank_loads.max()
     candidates = []
     for own_copies in (_resized(np.maximum(held.sum(0), 1), load, slots), copies):
-        placement = _Placement(load, own_copies, held)
-        placement.swap_until(limit)
-        if placement.rank_loads.max() <= limit:
-            candidates.append(placement.counts())
+        kept = _CopyRanks(load, own_copies, held)
+        kept.swap_until(limit)
+        if kept.rank_loads.max() <= limit:
+            candidates.append(kept.counts())
     candidates.append(_ranks_reordered(fresh.counts(), held))
     return _in_slots(max(candidates, key=lambda counts: np.minimum(counts, held).sum()), old)
 
@@ -71,7 +71,7 @@ def _resized(copies: np.ndarray, load: np.ndarray, slots: int) -> np.ndarray:
     return copies
 
 
-class _Placement:
+class _CopyRanks:
     """The ranks of all copies, starting from as many of `held[rank, expert]` as can stay.
 
     Of an expert's c copies, every rank has c // R. The c % R extra ones are on different ranks,

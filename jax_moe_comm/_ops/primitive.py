@@ -78,7 +78,7 @@ def _batch(
 
     if not all(i in rows for i in batched):
         by_example = {i: jnp.moveaxis(operands[i], d, 0) for i, d in batched.items()}
-        results = rounds.map_calls(bind, by_example, axis.size)
+        results = rounds.map_calls(bind, by_example)
         return results, [0] * len(results)
 
     stacked = {i: jnp.moveaxis(operands[i], dim, 1) for i, dim in batched.items()}

@@ -347,7 +347,6 @@ def test_starting_from_the_persistent_compilation_cache(own_rig, tmp_path):
 
 @pytest.mark.rigs("direct")
 def test_the_first_run_of_a_loop(rig):
-    """XLA instantiates a loop's graph in the second iteration, which may wait for the whole GPU."""
     ranks = 8
     ids = np.random.default_rng(39).integers(0, 32, (ranks, 15, 72, 4)).astype(np.int32)
 

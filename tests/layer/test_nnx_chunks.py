@@ -1,5 +1,7 @@
 """`MoE(chunks=n)` against the same layer in one piece."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jax_moe_comm as moe
+from jax_moe_comm._transports.xla import rounds
 from jax_moe_comm.nnx import ClampedSwiGLU, Router, SharedExperts
 
 from cases import assert_close, draw
@@ -50,7 +53,10 @@ def test_a_capacity_holds_for_each_chunk():
 
 
 @pytest.mark.parametrize("passes", ["forwards", "both"])
-def test_they_lower_the_memory(passes):
+def test_they_lower_the_memory(passes, monkeypatch):
+    """This compiles the loop that accelerators get. A CPU's chunks are written out instead."""
+    monkeypatch.setattr(rounds, "map_calls", jax.lax.map)
+
     def temporary_bytes(chunks):
         ep = moe.Group(Mesh(jax.devices()[:4], ("ep",)), "ep")
         layer = moe.Layer(ep, 128, 128, num_experts=8, top_k=4, chunks=chunks)
@@ -64,3 +70,14 @@ def test_they_lower_the_memory(passes):
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(4) < 0.5 * temporary_bytes(1)
+
+
+@pytest.mark.parametrize(("backend", "is_loop"), [("cpu", False), ("gpu", True)])
+def test_they_are_a_loop_except_on_cpus(backend, is_loop, monkeypatch):
+    """There, XLA would run the sum of the shared experts' gradients beside the loop's calls."""
+    ep = moe.Group(Mesh(jax.devices()[:2], ("ep",)), "ep")
+    layer = moe.Layer(ep, 8, 8, num_experts=2, top_k=2, chunks=3, capacity_factor=1 + is_loop)
+    params, _ = jax.eval_shape(layer.init, jax.random.key(0))
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    text = str(jax.make_jaxpr(lambda params: layer(params, {}, jnp.ones((12, 8)))[0])(params))
+    assert re.findall(r"unroll=(\d+)", text) == ["1" if is_loop else "3"]

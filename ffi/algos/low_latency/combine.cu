@@ -79,7 +79,7 @@ class Combiner {
   }
 
   MOE_INLINE void send_rows(Range messages) const {
-    for_each_source(comm_, messages, [&](int source, int number) {
+    SourceMessages(comm_, messages).for_each([&](int source, int number) {
       int position = token_of(number), offset = offset_of(number);
       if (position >= rows_to_send()[source]) return;
       RowChunk message;
@@ -90,7 +90,7 @@ class Combiner {
   }
 
   MOE_INLINE void send_sums(Range messages) const {
-    for_each_source(comm_, messages, [&](int source, int number) {
+    SourceMessages(comm_, messages).for_each([&](int source, int number) {
       int first = (token_of(number) - token_of(messages.begin)) * placement_.top_k;
       Request asked =
           lane_id() < placement_.top_k ? request(source, first + lane_id()) : Request{-1};
@@ -114,26 +114,16 @@ class Combiner {
          number += kWarps) {
       int token = token_of(number), offset = offset_of(number), bytes = row_bytes_ - offset;
       int count = list_cells(number, token, cells);
+      auto expected = [&](int i) {
+        return ExpectedMessage{cells[i % kMaxTopK], i < count ? bytes : 0};
+      };
+      if (!RowChunk::wait_for(comm_, count, expected)) return false;
       Total<F> total;
 #pragma unroll 1
       for (int first = 0; first < count; first += kRowsInFlight) {
         RowChunk sums[kRowsInFlight];
-        int late;
-        auto peek = [&] {
 #pragma unroll
-          for (int i = 0; i < kRowsInFlight; ++i)
-            sums[i].peek(comm_, cells[(first + i) % kMaxTopK], first + i < count ? bytes : 0);
-        };
-        auto have_come = [&] {
-          late = -1;
-          peek();
-#pragma unroll
-          for (int i = 0; i < kRowsInFlight; ++i) late = sums[i].has_come() ? late : first + i;
-          return late < 0;
-        };
-        if (!comm_.poll_together(have_come, [&] { return cells[late] % comm_.size(); }))
-          return false;
-        peek();
+        for (int i = 0; i < kRowsInFlight; ++i) sums[i].receive(comm_, expected(first + i));
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; ++i) {
           if (first + i < count) total.template add<true>(sums[i], 1, Rounding{});

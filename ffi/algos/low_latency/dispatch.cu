@@ -70,14 +70,21 @@ MOE_INLINE void receive_tokens(const Comm& comm, const Router& router,
                                const FieldMessages<kWords>& messages, bool& ok) {
   const Field& field = messages.field;
   int row_bytes = field.row_bytes;
-  for_each_source(comm, messages.own, [&](int source, int number) {
+  SourceMessages own(comm, messages.own);
+  auto expected = [&](int index) -> ExpectedMessage {
+    auto [source, number] = own[index];
+    bool arrives = router.arrives(source, messages.token(number));
+    return {Message<kWords>::cell(comm, number, source),
+            arrives ? row_bytes - messages.offset(number) : 0};
+  };
+  ok = ok && Message<kWords>::wait_for(comm, own.count(), expected);
+  if (!ok) return;
+  own.for_each([&](int source, int number) {
     int token = messages.token(number), offset = messages.offset(number);
-    if (!ok || !router.arrives(source, token)) return;
+    if (!router.arrives(source, token)) return;
     MessageChunk<kWords> message;
-    auto peek = [&] { message.peek(comm, message.cell(comm, number, source), row_bytes - offset); };
+    message.receive(comm, {message.cell(comm, number, source), row_bytes - offset});
     int row = router.rows_of(source, token);
-    ok = comm.poll_together([&] { return peek(), message.has_come(); }, [&] { return source; });
-    peek();
     for_each_lane(__ballot_sync(kAllLanes, row >= 0), [&](int lane) {
       message.store(field.rows + __shfl_sync(kAllLanes, row, lane) * field.row_bytes + offset,
                     row_bytes - offset, row_bytes % 16 == 0);

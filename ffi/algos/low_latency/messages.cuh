@@ -36,14 +36,38 @@ inline int blocks_for(const Caller& caller, int64_t messages) {
                              caller.self.max_blocks);
 }
 
-// Calls `use(source, number)` with the warp's part of the messages of these `numbers` of all ranks.
-template <class Use>
-MOE_INLINE void for_each_source(const Comm& comm, Range numbers, Use use) {
-#pragma unroll 1
-  for (int i = warp_id(); i < numbers.size() * comm.size(); i += kWarps) {
-    int index = small_quotient(i, comm.size());
-    use(i - index * comm.size(), numbers.begin + index);
+// This warp's part of the messages of these `numbers` of all ranks.
+class SourceMessages {
+ public:
+  struct Name {
+    int source;
+    int number;
+  };
+
+  __device__ SourceMessages(const Comm& comm, Range numbers)
+      : numbers_(numbers), ranks_(comm.size()) {}
+
+  __device__ int count() const {
+    return ceil_div<unsigned>(max(numbers_.size() * ranks_ - warp_id(), 0), kWarps);
   }
-}
+
+  __device__ Name operator[](int index) const {
+    int in_block = warp_id() + index * kWarps, position = small_quotient(in_block, ranks_);
+    return {in_block - position * ranks_, numbers_.begin + position};
+  }
+
+  template <class Use>
+  MOE_INLINE void for_each(Use use) const {
+#pragma unroll 1
+    for (int index = 0; index < count(); ++index) {
+      Name name = (*this)[index];
+      use(name.source, name.number);
+    }
+  }
+
+ private:
+  Range numbers_;
+  int ranks_;
+};
 
 }  // namespace moe::low_latency

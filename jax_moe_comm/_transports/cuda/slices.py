@@ -22,7 +22,7 @@ Array = jax.Array
 
 
 def copy_slices(team: Team, slices: Slices, x: Array, base: Array) -> Array:
-    placements = _Plans(team, slices, x.shape, len(base))
+    placements = _Placements(team, slices, x.shape, len(base))
 
     def send(placement: Placement, base: Array) -> Array:
         return calls.overwrite(placements.path, placement, x, base)
@@ -31,7 +31,7 @@ def copy_slices(team: Team, slices: Slices, x: Array, base: Array) -> Array:
 
 
 def reduce_slices(team: Team, slices: Slices, y: Array, rows: int) -> Array:
-    placements = _Plans(team, slices, (rows, y.shape[1]), len(y))
+    placements = _Placements(team, slices, (rows, y.shape[1]), len(y))
 
     def fetch(placement: Placement, y: Array) -> Array:
         return calls.combine(placements.path.with_zero_padding(), placement, y, None, None)
@@ -46,7 +46,7 @@ def reduce_slices(team: Team, slices: Slices, y: Array, rows: int) -> Array:
     return placements.run(fetch, add_up, y)
 
 
-class _Plans:
+class _Placements:
     """The placements that together cover the slices. Each is made just before its call."""
 
     def __init__(

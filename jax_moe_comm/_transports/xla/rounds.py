@@ -17,9 +17,6 @@ from jax import lax
 Array = jax.Array
 State = TypeVar("State")
 
-# The time to compile grows with each call, so a large batch stays a loop.
-_LONGEST_WRITTEN_OUT = 32
-
 
 def repeat(
     run_round: Callable[[Array, State], State], state: State, rounds: range, needed: Array
@@ -42,10 +39,10 @@ def repeat(
     return lax.platform_dependent(state, cpu=written_out, default=in_a_loop)
 
 
-def map_calls(call: Callable[[Any], Any], operands: Any, length: int) -> Any:
+def map_calls(call: Callable[[Any], Any], operands: Any) -> Any:
     """`lax.map` of a function with collectives. Its derivatives must be loops of the same kind, so
     this cannot leave the choice to the lowering."""
-    is_written_out = jax.default_backend() == "cpu" and length <= _LONGEST_WRITTEN_OUT
+    is_written_out = jax.default_backend() == "cpu"
     return lax.scan(lambda _, own: ((), call(own)), (), operands, unroll=is_written_out)[1]
 
 
