@@ -105,7 +105,7 @@ class Group:
     @property
     def transports(self) -> tuple[str, ...]:
         """The names of the transports in use. Two are the hops within and between domains."""
-        return tuple(name for hop in self._team.hops or [self._team] for name in hop.transports)
+        return tuple(hop.transport for hop in self._team.hops or [self._team])
 
     @_named
     def dispatch(

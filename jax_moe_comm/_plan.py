@@ -21,7 +21,7 @@ class Team:
 
     axes: tuple[str, ...]
     size: int
-    transports: tuple[str, ...]  # One name.
+    transport: str
     key: int
     shares_a_process: bool = False  # Whether a process may launch the kernels of several ranks.
     overlap_sms: int = 0  # The most SMs that a call takes beside computation; 0 if none may.
@@ -29,6 +29,7 @@ class Team:
     hops: "Hops | None" = None
     # A hop is among each `size` ranks of the axes that are this far apart. 0 in a whole group.
     stride: int = 0
+    is_on_cpus: bool = False
 
     @property
     def shared_sms(self) -> int:
@@ -38,7 +39,7 @@ class Team:
     @property
     def has_kernels(self) -> bool:
         """Whether its programs are for GPUs that have the CUDA kernels."""
-        return (self.hops.inner if self.hops else self).transports != ("xla",)
+        return (self.hops.inner if self.hops else self).transport != "xla"
 
 
 class Hops(NamedTuple):
@@ -157,7 +158,9 @@ class Path:
 
     team: Team
     layout: RowLayout
-    collective: str | None = None  # The row collective that the call is part of.
+    # The row collective, or "balance", that the call is part of. A failure is reported by that
+    # name, and such a call never takes the low-latency algorithm.
+    collective: str | None = None
     # Whether it is a hop after one on kernels, whose failure refuses the placements of only some
     # ranks.
     follows_kernels: bool = False

@@ -45,7 +45,9 @@ struct Caller {
   uint64_t tag;              // Whatever else the ranks must agree on, such as dtypes.
   cudaStream_t stream;
   Transport transport;
-  CallKind collective;               // What a failure is reported as, if not the call itself.
+  // The row collective that the call is part of, or balance, or kNone. A failure is reported as
+  // that, and such a call never takes the low-latency algorithm.
+  CallKind collective;
   const int32_t* refusal = nullptr;  // On the device. The call fails if it is kFaulty.
   int absent_rank = -1;              // A rank that the host has waited for in vain.
 };

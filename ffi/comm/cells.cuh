@@ -19,7 +19,7 @@ MOE_INLINE void send_headers(const Comm& comm, int words, Word word) {
   for (int i = threadIdx.x; i < (1 + words) * comm.size(); i += kThreads) {
     int peer = small_quotient(i, 1 + words), index = i - peer * (1 + words);
     HandshakeMessage& message = comm.handshake_to(peer);
-    comm.send_word(index < words ? message.body[index] : message.words[0],
+    comm.send_word(index < words ? message.body[index] : message.signature(),
                    index < words ? word(peer, index) : comm.params().signature);
   }
 }
@@ -30,7 +30,8 @@ MOE_INLINE void send_headers(const Comm& comm, int words, Word word) {
 template <class Use>
 MOE_INLINE bool wait_for_headers(Comm& comm, Range words, Use use) {
   // A late rank must fail too, even if all of its rows came before its peers aborted.
-  int peer = kThreads / 2 - 1 - threadIdx.x;
+  static_assert(kMaxRanks <= kThreads);
+  int peer = kMaxRanks - 1 - threadIdx.x;
   bool has_peer = unsigned(peer) < comm.size();
   uint64_t aborted = has_peer ? load_relaxed(comm.inbox(peer).aborted) : 0;
   bool ok = true;
@@ -40,7 +41,7 @@ MOE_INLINE bool wait_for_headers(Comm& comm, Range words, Use use) {
     int position = small_quotient(i, comm.size()), source = i - position * comm.size();
     int index = words.begin + position - 1;
     HandshakeMessage& message = comm.handshake_from(source);
-    const FlaggedWord& from = position == 0 ? message.words[0] : message.body[index];
+    const FlaggedWord& from = position == 0 ? message.signature() : message.body[index];
     FlaggedWord word;
     auto has_come = [&] { return (word = load_relaxed(from)).has(Comm::epoch()); };
     ok = comm.poll(has_come, [&] { return source; }, Cause::kMissing);
@@ -56,27 +57,31 @@ MOE_INLINE bool wait_for_headers(Comm& comm, Range words, Use use) {
   return ok;
 }
 
-// A message that is due in one of this rank's cells. With no bytes, none is.
+// A message that this rank waits for, and the cell that it comes to.
 struct ExpectedMessage {
   int cell = 0;
-  int bytes = 0;  // Or more, if the message is full.
+  int bytes = 0;  // What is left of the row, which may be more than a message holds. 0 for none.
 };
 
 // One message as a warp holds it: `kWords` words of 16 bytes in each lane. Eight lanes make a line,
 // and the last of them holds its flag. Only the lines with some of the message's `bytes` travel.
 template <int kWords>
 struct Message {
-  static constexpr int kLineDataBytes = kLineBytes - 16;
-  static constexpr int kBytes = 4 * kWords * kLineDataBytes;
-  static constexpr int kCellBytes = 4 * kWords * kLineBytes;
+  static constexpr int kLanesPerLine = kLineBytes / sizeof(uint4);
+  static constexpr int kLinesPerWord = 32 / kLanesPerLine;
+  static constexpr int kLineDataBytes = kLineBytes - sizeof(uint4);
+  static constexpr int kBytes = kWords * kLinesPerWord * kLineDataBytes;
+  static constexpr int kCellBytes = kWords * kLinesPerWord * kLineBytes;
   uint4 words[kWords];
 
-  __device__ static bool is_flag_lane() { return lane_id() % 8 == 7; }
+  __device__ static bool is_flag_lane() { return lane_id() % kLanesPerLine == kLanesPerLine - 1; }
   __device__ static int line_offset(int word) {
-    return (word * 4 + lane_id() / 8) * kLineDataBytes;
+    return (word * kLinesPerWord + lane_id() / kLanesPerLine) * kLineDataBytes;
   }
   // Where this lane's word lies among the message's bytes, unless it is a flag.
-  __device__ static int offset(int word) { return line_offset(word) + lane_id() % 8 * 16; }
+  __device__ static int offset(int word) {
+    return line_offset(word) + lane_id() % kLanesPerLine * 16;
+  }
 
   // Each source has a cell of each `number` on every rank.
   __device__ static int cell(const Comm& comm, int number, int source) {
@@ -95,20 +100,20 @@ struct Message {
     }
   }
 
-  // Waits for the flags of so many messages, of which `expected(index)` describes one in any lane.
+  // Waits for the flags of so many messages, several at a time: a lane polls kWords lines of one.
+  // Lanes call `expected(index)` with different indices, so it must not use warp collectives.
   template <class Describe>
   MOE_INLINE static bool wait_for(const Comm& comm, int messages, Describe expected) {
-    constexpr int kLanesPerMessage = 4;  // Each looks at one line for each of its words.
 #pragma unroll 1
-    for (int first = 0; first < messages; first += 32 / kLanesPerMessage) {
-      int index = first + lane_id() / kLanesPerMessage;
+    for (int first = 0; first < messages; first += 32 / kLinesPerWord) {
+      int index = first + lane_id() / kLinesPerWord;
       ExpectedMessage own = index < messages ? expected(index) : ExpectedMessage{};
       char* lines = comm.cells(comm.rank()) + own.cell * kCellBytes;
       auto has_come = [&] {
         uint64_t oldest = Comm::epoch();
 #pragma unroll
         for (int i = 0; i < kWords; ++i) {
-          int line = i * kLanesPerMessage + lane_id() % kLanesPerMessage;
+          int line = i * kLinesPerWord + lane_id() % kLinesPerWord;
           auto* end = reinterpret_cast<uint64_t*>(lines + (line + 1) * kLineBytes);
           if (line * kLineDataBytes < own.bytes) oldest = min(oldest, load_relaxed(end[-1]));
         }
@@ -116,7 +121,7 @@ struct Message {
       };
       if (!comm.poll_together(has_come, [&] { return own.cell % comm.size(); })) return false;
     }
-    __syncwarp();
+    __syncwarp();  // As in NCCL's LL128, only this orders the lanes' next loads after the flags.
     return true;
   }
 

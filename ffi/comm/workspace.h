@@ -84,6 +84,8 @@ struct HandshakeMessage {
   // In a dispatch: the writer's choices of each expert, in pairs. In a low-latency call: its
   // header.
   FlaggedWord body[kMaxBodyWords];
+
+  MOE_HOST_DEVICE FlaggedWord& signature() { return words[0]; }
 };
 
 // What one rank, the writer, has told another, the reader.

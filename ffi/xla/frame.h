@@ -12,7 +12,7 @@ namespace moe {
 struct CallAttributes {
   int64_t group;
   int64_t transport;
-  std::string_view reported_as;
+  std::string_view collective;
   int64_t tag;
 };
 
@@ -76,7 +76,7 @@ class Frame {
                uint64_t(attributes.tag),
                stream,
                Transport(attributes.transport),
-               call_named(attributes.reported_as)};
+               call_named(attributes.collective)};
     caller_.position = static_cast<const uint32_t*>(next_operand().untyped_data());
   }
 
@@ -249,7 +249,7 @@ class PlacementFrame {
 #define MOE_MEMBER(type, name) xla::ffi::StructMember<decltype(moe::type::name)>(#name)
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(moe::CallAttributes, MOE_MEMBER(CallAttributes, group),
                                       MOE_MEMBER(CallAttributes, transport),
-                                      MOE_MEMBER(CallAttributes, reported_as),
+                                      MOE_MEMBER(CallAttributes, collective),
                                       MOE_MEMBER(CallAttributes, tag));
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     moe::PlacementAttributes, MOE_MEMBER(PlacementAttributes, tokens),

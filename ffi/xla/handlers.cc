@@ -142,6 +142,7 @@ ffi::Error begin_execution(ffi::RunId run, ffi::RemainingArgs, ffi::RemainingRet
 }
 
 // Makes a handler of a function that describes a call, given its frame and its own attributes.
+// Each kLaunch ends in launch() of algos/select.cc.
 template <auto kLaunch, class Description, class... Attributes>
 auto launching(Description (*describe)(Frame&, Attributes...)) {
   return [describe](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -69,7 +69,7 @@ def shuffle(team: Team, pattern: Pattern, x: Array, is_invariant: bool = False) 
 
 def agree(team: Team, is_sound: Array) -> Array:
     """Whether all ranks' indices are sound. A group of kernels learns that by failing instead."""
-    if team.transports != ("xla",):
+    if team.transport != "xla":
         return is_sound
     verdicts = jnp.broadcast_to(is_sound, (team.size, 1))
     return name_route(shuffle(team, Pattern("all_to_all"), verdicts)).all()

@@ -122,7 +122,7 @@ def _on_one_device(
     tokens = sharding.vary(tokens, axes.tensor)
     dense = {name: for_computing(name) for name in sorted(others)}
     inputs = tokens @ dense["latent_in"] if "latent_in" in dense else tokens
-    y, usage = _in_chunks(layer.chunks, through_experts, inputs, ids, choices.weights)
+    y, usage = _in_chunks(layer, through_experts, inputs, ids, choices.weights)
     y = y @ dense["latent_out"] if "latent_out" in dense else y
     if layer.shared_experts:
         y += jnp.where(is_real[:, None], experts.apply_shared(layer.shared_kind, dense, tokens), 0)
@@ -163,10 +163,14 @@ def _gathered_and_rounded(
 
 
 def _in_chunks(
-    chunks: int, run: Callable[..., tuple[Array, Usage]], tokens: Array, ids: Array, weights: Array
+    layer: Definition,
+    run: Callable[..., tuple[Array, Usage]],
+    tokens: Array,
+    ids: Array,
+    weights: Array,
 ) -> tuple[Array, Usage]:
     """Takes equal runs of tokens one after another, of which the last may end in padding."""
-    size = -(-len(tokens) // chunks)
+    size = -(-len(tokens) // layer.chunks)
     if size == len(tokens):
         return run(tokens, ids, weights)
 
@@ -176,6 +180,7 @@ def _in_chunks(
 
     # Without the checkpoint, the backward pass would keep all chunks' rows and borrowed weights.
     one_chunk = jax.checkpoint(lambda operands: run(*operands), prevent_cse=False)
-    y, usages = rounds.map_calls(one_chunk, (split(tokens, 0), split(ids, -1), split(weights, 0)))
+    chunks = split(tokens, 0), split(ids, -1), split(weights, 0)
+    y, usages = rounds.map_calls(layer.axes.group._team, one_chunk, chunks)
     totals = (counts.sum(0, dtype=jnp.int32) for counts in usages)
     return lax.collapse(y, 0, 2)[: len(tokens)], Usage(*totals)

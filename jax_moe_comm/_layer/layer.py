@@ -68,8 +68,8 @@ class Layer:
         library's, or with a `capacity_factor`, a batched matmul in the `PerExpert` layout.
       wire: None, "fp8" or "nvfp4": how rows travel, both ways.
       chunks: how many parts of each device's tokens go through the experts one after another. That
-        lowers the memory, and the backward pass computes each part again. Each balances by itself,
-        and a `capacity_factor` holds for each.
+        lowers the memory, except on CPUs, and the backward pass computes each part again. Each
+        balances by itself, and a `capacity_factor` holds for each.
       param_dtype: the dtype that the weights are stored in.
     """
 

@@ -38,23 +38,19 @@ def joined_with_borrowed(group: Group, params: Any, spare_experts: Array) -> Any
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), params, borrowed)
 
 
-def in_groups(
+def borrow_and_bind(
     group: Group, kind: ExpertKind, params: Params, spare_experts: Array | None
 ) -> Callable[[Array, Array], Array]:
     """Borrows the spare slots' experts, and returns `(rows, group_sizes) -> rows` for `Ragged`."""
     members: dict[str, Sequence[Array]] = {}
     biases = {}
     for name, weight in params.items():
-        if (
-            weight.ndim == 3
-        ):  # The matmul takes own and borrowed matrices apart, which spares a copy.
-            members[name] = (
-                [weight]
-                if spare_experts is None
-                else own_and_borrowed(group, weight, spare_experts)
-            )
-        else:
+        if weight.ndim != 3:
             biases[name] = weight
+        elif spare_experts is None:
+            members[name] = [weight]
+        else:  # The matmul takes own and borrowed matrices apart, which spares a copy.
+            members[name] = own_and_borrowed(group, weight, spare_experts)
     if biases and spare_experts is not None:
         biases = joined_with_borrowed(group, biases, spare_experts)
 

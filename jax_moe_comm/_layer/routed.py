@@ -110,7 +110,7 @@ def routed_experts(
         result = experts(params, rows, route.group_sizes)
         y = checks.result_like("experts", result, rows.shape, f"rows {rows.shape}").astype(x.dtype)
     elif capacity_factor is None:
-        apply = local_experts.in_groups(ep, experts, params, spare_experts)
+        apply = local_experts.borrow_and_bind(ep, experts, params, spare_experts)
         rows, route = dispatch(Ragged(**capacity, zero_padding=False))
         y = apply(rows, route.group_sizes)
     else:
@@ -153,7 +153,7 @@ def _dispatch(
 def _is_worth_balancing(ranks: int, x: Array, ids: Array, params: Any) -> bool:
     """Whether spare slots take less memory than room for the worst routing would.
 
-    Batches that fall short of that also gain less from even ranks than moving weights costs.
+    For smaller batches, moving the weights would also cost more time than balancing saves.
     """
     leaves, width = jax.tree.leaves(params), x.shape[1]
     own_slots, weight_values = len(leaves[0]), sum(leaf.size for leaf in leaves)

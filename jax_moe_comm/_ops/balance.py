@@ -28,7 +28,7 @@ def balance(team: Team, expert_ids: Any, num_experts: Any, spare_slots: Any) -> 
         )
     # A dispatch of nothing, with room for all, numbers each expert's choices over the whole group.
     layout = RowLayout(Kind.RAGGED, (team.size * ids.size,), own, zero_padding=False)
-    route, _ = dispatch_rows(Path(team, layout, "balance"), experts, ids, [], ())
+    route, _ = dispatch_rows(Path(team, layout, collective="balance"), experts, ids, [], ())
     loads = ids, route._rows, route.expert_load
     slot_ids, spare_experts = name_route(choose_slots_p.bind(*loads, team=team, spare_slots=spares))
     return slot_ids, spare_experts

@@ -102,7 +102,7 @@ def _dispatch_quantized(
 def _kernel_quantizes(path: Path, matrix: jax.Array) -> bool:
     """Whether the dispatch kernel can itself turn these rows into codes and scales."""
     return (
-        path.team.transports == ("direct",)
+        path.team.transport == "direct"
         and matrix.dtype == jnp.bfloat16
         and matrix.shape[1] % FP8_BLOCK == 0
         and 0 not in (matrix.size, path.layout.rows)

@@ -15,7 +15,7 @@ Array = jax.Array
 
 
 def can_lend(team: Team, weights: Array) -> bool:
-    return team.transports == ("direct",) and weights.dtype in cuda.FLOAT_TYPES
+    return team.transport == "direct" and weights.dtype in cuda.FLOAT_TYPES
 
 
 def lend(team: Team, weights: Array, spare_experts: Array) -> tuple[Array, Array]:

@@ -78,7 +78,8 @@ def _batch(
 
     if not all(i in rows for i in batched):
         by_example = {i: jnp.moveaxis(operands[i], d, 0) for i, d in batched.items()}
-        results = rounds.map_calls(bind, by_example)
+        team = params["path"].team if "path" in params else params.get("team")
+        results = rounds.map_calls(team, bind, by_example) if team else lax.map(bind, by_example)
         return results, [0] * len(results)
 
     stacked = {i: jnp.moveaxis(operands[i], dim, 1) for i, dim in batched.items()}

@@ -90,7 +90,10 @@ def reason_for_fallback(spec: GroupSpec) -> str | None:
 
 
 def _portable(spec: GroupSpec) -> Team:
-    return Team(spec.axes, spec.size, ("xla",), spec.key, stride=spec.stride)
+    platform = spec.devices[0].platform if spec.devices else jax.default_backend()
+    return Team(
+        spec.axes, spec.size, "xla", spec.key, stride=spec.stride, is_on_cpus=platform == "cpu"
+    )
 
 
 def _has_gpus(spec: GroupSpec) -> bool:
@@ -109,7 +112,7 @@ def _join_flat(spec: GroupSpec) -> tuple[Team, Connection | None]:
             raise CommError(f"transport={spec.transport!r} cannot work here: {error}") from error
         _fall_back(spec, "using its slower 'xla' transport on GPUs", str(error))
         return _portable(spec), None
-    if spec.transport == "auto" and connection and "direct" not in team.transports:
+    if spec.transport == "auto" and connection and team.transport != "direct":
         reason = str(topology.obstacle("direct", connection.teams))
         _fall_back(spec, "using its slower 'stream' transport on GPUs", reason)
     return team, connection
@@ -144,5 +147,7 @@ def _connect(spec: GroupSpec) -> tuple[Team, Connection | None]:
         # A program for an abstract mesh may be exported, and then run by any processes.
         shares = spec.size > 1 and (not processes or len(set(processes)) < len(processes))
     overlap_sms = spec.overlap * (spec.num_sms or 0)
-    team = Team(spec.axes, spec.size, transports, spec.key, shares, overlap_sms, stride=spec.stride)
+    team = Team(
+        spec.axes, spec.size, transports[0], spec.key, shares, overlap_sms, stride=spec.stride
+    )
     return team, connection

@@ -16,4 +16,4 @@ def backend(team: Team) -> ModuleType:
 
 def flat_backend(team: Team) -> ModuleType:
     """For slices too, which a group of several domains moves in one hop, on `xla`."""
-    return xla if team.transports == ("xla",) else cuda
+    return xla if team.transport == "xla" else cuda

@@ -254,4 +254,4 @@ def _hops(team: Team) -> Hops:
 
 
 def _backend(hop: Team) -> ModuleType:
-    return xla if hop.transports == ("xla",) else cuda
+    return xla if hop.transport == "xla" else cuda

@@ -22,7 +22,7 @@ def run(team: Team, pattern: Pattern, x: Array) -> Array:
     if x.size == 0:
         return x
     bits = jax.dtypes.itemsize_bits(x.dtype)
-    if team.transports == ("xla",):
+    if team.transport == "xla":
         moved = _with_collectives(team, pattern, _padded(x, max(8 // bits, 1)))
     else:
         width = _tile_width(x.shape[1], bits)

@@ -65,7 +65,7 @@ def test_ranks_that_run_different_algorithms(rig):
 
         # Equal groups are one group, so this is the same call on another transport.
         odd_one = world.group(mesh)
-        odd_one._team = dataclasses.replace(ep._team, transports=("direct",))
+        odd_one._team = dataclasses.replace(ep._team, transport="direct")
 
         def calls(x, ids):
             rows, route = ep.dispatch(x, ids, num_experts=EXPERTS)

@@ -55,7 +55,7 @@ def test_a_capacity_holds_for_each_chunk():
 @pytest.mark.parametrize("passes", ["forwards", "both"])
 def test_they_lower_the_memory(passes, monkeypatch):
     """This compiles the loop that accelerators get. A CPU's chunks are written out instead."""
-    monkeypatch.setattr(rounds, "map_calls", jax.lax.map)
+    monkeypatch.setattr(rounds, "map_calls", lambda team, *arguments: jax.lax.map(*arguments))
 
     def temporary_bytes(chunks):
         ep = moe.Group(Mesh(jax.devices()[:4], ("ep",)), "ep")
@@ -72,12 +72,16 @@ def test_they_lower_the_memory(passes, monkeypatch):
     assert temporary_bytes(4) < 0.5 * temporary_bytes(1)
 
 
-@pytest.mark.parametrize(("backend", "is_loop"), [("cpu", False), ("gpu", True)])
-def test_they_are_a_loop_except_on_cpus(backend, is_loop, monkeypatch):
+@pytest.mark.parametrize(
+    ("mesh", "default", "unroll"),
+    [("cpus", "gpu", "3"), ("abstract", "cpu", "3"), ("abstract", "gpu", "1")],
+)
+def test_they_are_a_loop_except_on_cpus(mesh, default, unroll, monkeypatch):
     """There, XLA would run the sum of the shared experts' gradients beside the loop's calls."""
-    ep = moe.Group(Mesh(jax.devices()[:2], ("ep",)), "ep")
-    layer = moe.Layer(ep, 8, 8, num_experts=2, top_k=2, chunks=3, capacity_factor=1 + is_loop)
+    monkeypatch.setattr(jax, "default_backend", lambda: default)
+    cpus = Mesh(jax.devices()[:2], ("ep",))
+    ep = moe.Group(cpus if mesh == "cpus" else cpus.abstract_mesh, "ep", transport="xla")
+    layer = moe.Layer(ep, 8, 8, num_experts=2, top_k=2, chunks=3, capacity_factor=int(unroll))
     params, _ = jax.eval_shape(layer.init, jax.random.key(0))
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     text = str(jax.make_jaxpr(lambda params: layer(params, {}, jnp.ones((12, 8)))[0])(params))
-    assert re.findall(r"unroll=(\d+)", text) == ["1" if is_loop else "3"]
+    assert re.findall(r"unroll=(\d+)", text) == [unroll]

@@ -98,7 +98,7 @@ def kernels_in_lax(monkeypatch):
         return jnp.where(marks != 0, rows, base)
 
     def team_for(ep, call):
-        return dataclasses.replace(ep._team, transports=("direct",))
+        return dataclasses.replace(ep._team, transport="direct")
 
     monkeypatch.setattr(moe.Group, "_team_for", team_for)
     monkeypatch.setattr(shuffles, "_along_a_placement", shuffles._with_collectives)

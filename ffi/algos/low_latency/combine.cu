@@ -8,7 +8,8 @@
 //   3. The token's rank adds those sums in order of rank.
 //
 // A message is numbered by token and then by offset, but in PerRank by its row's position instead
-// of its token. That is never later, so an item waits only for the same or earlier items of peers.
+// of its token. A row's position never exceeds its token's index, so an item waits only for the
+// same or earlier items of peers.
 #include "algos/low_latency/messages.cuh"
 #include "algos/poison.cuh"
 #include "rows/sums.cuh"
@@ -26,7 +27,9 @@ template <class F>
 class Combiner {
  public:
   using RowChunk = typename F::RowChunk;
+  // The loads that a warp keeps in flight: of the peers' sums, and of the rows of one sum.
   static constexpr int kRowsInFlight = F::kWords == kShortWords ? 8 : 2;
+  static constexpr int kTermsInFlight = F::kWords == kShortWords ? 6 : 3;
 
   __device__ Combiner(Comm& comm, const Combine& combine)
       : comm_(comm),
@@ -79,7 +82,7 @@ class Combiner {
   }
 
   MOE_INLINE void send_rows(Range messages) const {
-    SourceMessages(comm_, messages).for_each([&](int source, int number) {
+    WarpMessages(comm_, messages).for_each([&](int source, int number) {
       int position = token_of(number), offset = offset_of(number);
       if (position >= rows_to_send()[source]) return;
       RowChunk message;
@@ -90,7 +93,7 @@ class Combiner {
   }
 
   MOE_INLINE void send_sums(Range messages) const {
-    SourceMessages(comm_, messages).for_each([&](int source, int number) {
+    WarpMessages(comm_, messages).for_each([&](int source, int number) {
       int first = (token_of(number) - token_of(messages.begin)) * placement_.top_k;
       Request asked =
           lane_id() < placement_.top_k ? request(source, first + lane_id()) : Request{-1};
@@ -98,7 +101,7 @@ class Combiner {
           __ballot_sync(kAllLanes, unsigned(asked.row) < unsigned(placement_.layout.rows));
       if (lanes == 0) return;
       int offset = offset_of(number);
-      Terms<F, (kRowsInFlight + 2) / 2 + 1, Caching::kOrdinary> terms(
+      Terms<F, kTermsInFlight, Caching::kOrdinary> terms(
           lanes, lanes_before(lanes), combine_.y + asked.row * combine_.row_bytes, asked.weight);
       terms.template sum<false>(offset, row_bytes_ - offset, Rounding{})
           .send(comm_, source, number, row_bytes_ - offset);
@@ -115,9 +118,9 @@ class Combiner {
       int token = token_of(number), offset = offset_of(number), bytes = row_bytes_ - offset;
       int count = list_cells(number, token, cells);
       auto expected = [&](int i) {
-        return ExpectedMessage{cells[i % kMaxTopK], i < count ? bytes : 0};
+        return i < count ? ExpectedMessage{cells[i], bytes} : ExpectedMessage{};
       };
-      if (!RowChunk::wait_for(comm_, count, expected)) return false;
+      if (!Message<F::kWords>::wait_for(comm_, count, expected)) return false;
       Total<F> total;
 #pragma unroll 1
       for (int first = 0; first < count; first += kRowsInFlight) {
@@ -140,7 +143,7 @@ class Combiner {
     return (number - token_of(number) * per_row_) * RowChunk::kBytes;
   }
 
-  // The block's memory. The last holds what the sources ask for the tokens of the present item.
+  // The block's memory. request() holds what the sources ask for the present item's tokens.
   __device__ Request* own() const { return static_cast<Request*>(comm_.block_memory()); }
   __device__ int* ranks() const { return reinterpret_cast<int*>(own() + choices_); }
   __device__ int* rows_to_send() const { return ranks() + choices_ + choices_ % 2; }

@@ -66,30 +66,29 @@ MOE_INLINE void send_tokens(const Comm& comm, const Router& router,
 }
 
 template <int kWords, class Router>
-MOE_INLINE void receive_tokens(const Comm& comm, const Router& router,
-                               const FieldMessages<kWords>& messages, bool& ok) {
+MOE_INLINE bool receive_tokens(const Comm& comm, const Router& router,
+                               const FieldMessages<kWords>& messages) {
   const Field& field = messages.field;
   int row_bytes = field.row_bytes;
-  SourceMessages own(comm, messages.own);
-  auto expected = [&](int index) -> ExpectedMessage {
-    auto [source, number] = own[index];
-    bool arrives = router.arrives(source, messages.token(number));
-    return {Message<kWords>::cell(comm, number, source),
-            arrives ? row_bytes - messages.offset(number) : 0};
+  auto expected = [&](int source, int number) -> ExpectedMessage {
+    if (!router.arrives(source, messages.token(number))) return {};
+    return {Message<kWords>::cell(comm, number, source), row_bytes - messages.offset(number)};
   };
-  ok = ok && Message<kWords>::wait_for(comm, own.count(), expected);
-  if (!ok) return;
-  own.for_each([&](int source, int number) {
-    int token = messages.token(number), offset = messages.offset(number);
-    if (!router.arrives(source, token)) return;
+  WarpMessages of_warp(comm, messages.own);
+  auto by_index = [&](int index) { return expected(of_warp[index].peer, of_warp[index].number); };
+  if (!Message<kWords>::wait_for(comm, of_warp.count(), by_index)) return false;
+  of_warp.for_each([&](int source, int number) {
+    ExpectedMessage arrived = expected(source, number);
+    if (arrived.bytes == 0) return;
     MessageChunk<kWords> message;
-    message.receive(comm, {message.cell(comm, number, source), row_bytes - offset});
-    int row = router.rows_of(source, token);
+    message.receive(comm, arrived);
+    int row = router.rows_of(source, messages.token(number)), offset = messages.offset(number);
     for_each_lane(__ballot_sync(kAllLanes, row >= 0), [&](int lane) {
       message.store(field.rows + __shfl_sync(kAllLanes, row, lane) * field.row_bytes + offset,
-                    row_bytes - offset, row_bytes % 16 == 0);
+                    arrived.bytes, row_bytes % 16 == 0);
     });
   });
+  return true;
 }
 
 template <int kWords, bool kPerRank>
@@ -106,13 +105,14 @@ MOE_KERNEL dispatch_rows(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
     if (item == 0) router.send_ids();
     inject_delay(comm.self(), DelayPoint::kAfterHandshake);
     Messages::for_each(dispatch, item,
-                       [&](const Messages& own) { send_tokens(comm, router, own); });
+                       [&](const Messages& messages) { send_tokens(comm, router, messages); });
     if (!has_routed && !router.route_all(comm)) return;
     has_routed = true;
     router.write_route(item);
     bool ok = true;
-    Messages::for_each(dispatch, item,
-                       [&](const Messages& own) { receive_tokens(comm, router, own, ok); });
+    Messages::for_each(dispatch, item, [&](const Messages& messages) {
+      ok = ok && receive_tokens(comm, router, messages);
+    });
     zero_padding(dispatch.placement.layout, dispatch.payload, item,
                  [&](int group) { return router.rows_for_group(group); });
     comm.sync_ok(ok);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "algos/call_builder.cuh"
-#include "rows/messages.cuh"
+#include "rows/message_chunk.cuh"
 
 namespace moe::low_latency {
 
@@ -36,15 +36,16 @@ inline int blocks_for(const Caller& caller, int64_t messages) {
                              caller.self.max_blocks);
 }
 
-// This warp's part of the messages of these `numbers` of all ranks.
-class SourceMessages {
+// A block has a message for each peer and each of its `numbers`. They are dealt to the block's
+// warps in turn, and these are the present warp's.
+class WarpMessages {
  public:
   struct Name {
-    int source;
+    int peer;
     int number;
   };
 
-  __device__ SourceMessages(const Comm& comm, Range numbers)
+  __device__ WarpMessages(const Comm& comm, Range numbers)
       : numbers_(numbers), ranks_(comm.size()) {}
 
   __device__ int count() const {
@@ -61,7 +62,7 @@ class SourceMessages {
 #pragma unroll 1
     for (int index = 0; index < count(); ++index) {
       Name name = (*this)[index];
-      use(name.source, name.number);
+      use(name.peer, name.number);
     }
   }
 

@@ -1,4 +1,7 @@
-"""The transports with kernels: each operation is one custom call to ffi/xla/handlers.cc."""
+"""The transports with kernels: each operation is one custom call.
+
+Those that involve peers go to ffi/xla/handlers.cc, and the others to ffi/xla/local_handlers.cc.
+"""
 
 from jax_moe_comm._transports.cuda.balance import add_gradients, choose_slots, lend
 from jax_moe_comm._transports.cuda.calls import (

@@ -35,6 +35,7 @@ def _call(team: Team, own: Array, spare_slots: int, operands: list[Array], **opt
     rows = Rows.of(own, None, computes=True)
     result = rows.result(len(own) if options["adds_gradients"] else spare_slots)
     options |= {"local_experts": np.int64(len(own)), "spare_slots": np.int64(spare_slots)}
-    return custom_call("lend", team, operands, [result], [rows], moved_rows=spare_slots, **options)[
-        0
-    ]
+    (moved,) = custom_call(
+        "lend", team, operands, [result], [rows], moved_rows=spare_slots, **options
+    )
+    return moved

@@ -160,7 +160,7 @@ def _call(
         "zero_padding": layout.zero_padding,
         "must_fit": path.must_fit,
     }
-    options |= {"moved_rows": min(layout.rows, tokens * top_k), "reported_as": path.collective}
+    options |= {"moved_rows": min(layout.rows, tokens * top_k), "collective": path.collective}
     return custom_call(name, path.team, operands, shapes, fields, **options)
 
 

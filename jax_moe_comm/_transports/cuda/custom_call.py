@@ -37,7 +37,7 @@ def custom_call(
     shared: list[Array],
     staged: Sequence[int] = (),
     base: Array | None = None,
-    reported_as: str | None = None,
+    collective: str | None = None,
     **attributes: Any,
 ) -> list[Array]:
     """Calls the handler of that name, which gives results of `shapes`.
@@ -48,10 +48,10 @@ def custom_call(
       shared: the operands that peers read on `direct`.
       staged: the sizes of the areas that it needs in scratch memory on `direct`.
       base: an array whose buffer the first result takes over.
-      reported_as: the collective that a failure names, if not the call itself.
+      collective: as in `Path`.
       **attributes: the handler's own.
     """
-    (transport,) = team.transports
+    transport = team.transport
     sizes = [operand.size * operand.dtype.itemsize for operand in shared]
     areas = [*staged, *(size for size in sizes if size <= _LARGEST_COPIED_BYTES)]
     is_direct = transport == "direct"
@@ -60,7 +60,7 @@ def custom_call(
     call = {
         "group": np.int64(team.key),
         "transport": np.int64(constants.Transport["DIRECT" if is_direct else "STREAM"]),
-        "reported_as": reported_as or "a call",  # See ffi/runtime/error_message.h.
+        "collective": collective or "a call",  # See ffi/runtime/error_message.h.
         "tag": np.int64(zlib.crc32(" ".join(str(field.dtype) for field in fields).encode())),
     }
     # An attribute cannot be empty.

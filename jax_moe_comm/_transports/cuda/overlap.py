@@ -2,8 +2,8 @@
 
 XLA turns the call into a start and a done, and its latency-hiding scheduler puts independent work
 between the two. It keeps the buffers alive meanwhile, and runs nothing else on that stream, NCCL's
-kernels included. Much here suits that scheduler's heuristics, so tests/transports/test_schedules.py checks the
-schedules that it makes.
+kernels included. Much here suits that scheduler's heuristics, so
+tests/transports/test_schedules.py checks the schedules that it makes.
 """
 
 import os

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_moe_comm._plan import Team
+
 Array = jax.Array
 State = TypeVar("State")
 
@@ -39,11 +41,10 @@ def repeat(
     return lax.platform_dependent(state, cpu=written_out, default=in_a_loop)
 
 
-def map_calls(call: Callable[[Any], Any], operands: Any) -> Any:
+def map_calls(team: Team, call: Callable[[Any], Any], operands: Any) -> Any:
     """`lax.map` of a function with collectives. Its derivatives must be loops of the same kind, so
     this cannot leave the choice to the lowering."""
-    is_written_out = jax.default_backend() == "cpu"
-    return lax.scan(lambda _, own: ((), call(own)), (), operands, unroll=is_written_out)[1]
+    return lax.scan(lambda _, own: ((), call(own)), (), operands, unroll=team.is_on_cpus)[1]
 
 
 def _barrier(carry: tuple[Array, State], needed: Array) -> tuple[Array, State]:
