@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_moe_comm as moe
-from jax_moe_comm._doctor import diagnosis
+from jax_moe_comm._doctor import diagnosis, report
 from jax_moe_comm._runtime import devices
 
 import oracle
@@ -108,9 +108,9 @@ def test_the_doctor_checks_and_times_every_transport(rig, tmp_path):
         return report.write_report(path, world.process, lambda: diagnosis.examine(2, [1]))
 
     path = tmp_path / "report.txt"
-    outcomes, report = rig.run_each(job, RANKS), path.read_text()
-    assert outcomes == [True] * RANKS, report
-    assert re.findall(r"  (.*): works.*\n +1 token\(s\) a rank: [\d.]+ us", report) == [
+    outcomes, text = rig.run_each(job, RANKS), path.read_text()
+    assert outcomes == [True] * RANKS, text
+    assert re.findall(r"  (.*): works.*\n +1 token\(s\) a rank: [\d.]+ us", text) == [
         "direct",
         "direct within domains, xla between",
         "stream",
