@@ -16,6 +16,11 @@ WIRES = tuple(None if wire.name == "PLAIN" else wire.name.lower() for wire in co
 FP8_KEPT = "fp8_kept"
 
 
+def check_wire(wire: Any, context: str = "") -> None:
+    if not (wire is None or isinstance(wire, str)) or wire not in WIRES:
+        raise ValueError(f"wire must be one of {WIRES}{context}, but got {wire!r}")
+
+
 def arriving_shapes(rows: int, matrix: Any, wire: Wire) -> list[jax.ShapeDtypeStruct]:
     """What so many rows like those of `matrix` arrive as."""
     width = matrix.shape[1]

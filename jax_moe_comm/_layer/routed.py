@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_moe_comm._base import checks, sharding
 from jax_moe_comm._base.compat import varying_axes
-from jax_moe_comm._base.wires import WIRES
+from jax_moe_comm._base.wires import check_wire
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
@@ -143,9 +143,8 @@ def _dispatch(
     if input_weights is not None and ids.shape[1] > 1:
         _, route = ep.dispatch((), ids, num_experts=slots, layout=layout)
         return ep.redispatch(x, route, input_weights, wire=wire), route
-    if (
-        input_weights is not None
-    ):  # With one choice a token can be scaled first, which saves a call.
+    if input_weights is not None:
+        # With one choice a token can be scaled first, which saves a call.
         x = x * input_weights.astype(x.dtype)
     return ep.dispatch(x, ids, num_experts=slots, layout=layout, wire=wire)
 
@@ -175,8 +174,7 @@ def checked_options(experts: Any, capacity_factor: Any, wire: Any) -> float | No
             "experts must be SwiGLU(), ClampedSwiGLU(), SquaredReLU() or your own, but got "
             f"{experts!r}"
         )
-    if wire not in WIRES:
-        raise ValueError(f"wire must be one of {WIRES}, but got {wire!r}")
+    check_wire(wire)
     if capacity_factor is None:
         return None
     return checks.positive_number("capacity_factor", capacity_factor)

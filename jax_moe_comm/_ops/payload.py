@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_moe_comm._base import checks, sharding
-from jax_moe_comm._base.wires import WIRES, Wire
+from jax_moe_comm._base.wires import Wire, check_wire
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Leaf:
 
     def wire(self, wire: Any) -> Wire:
         """How this leaf travels if `wire` is asked for: only floats are quantised."""
-        if not (wire is None or isinstance(wire, str)) or wire not in WIRES:
-            raise ValueError(f"wire must be one of {WIRES} for {self.name}, but got {wire!r}")
+        check_wire(wire, f" for {self.name}")
         return wire if self._is(jnp.floating) else None
 
     def as_matrix(self) -> jax.Array:

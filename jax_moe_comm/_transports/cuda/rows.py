@@ -50,7 +50,7 @@ class Rows:
         return 0 if self.wire in (None, FP8_KEPT) else constants.packed_room(self.data.shape[1])
 
     def format(self) -> list[int]:
-        """RowFormat in ffi/xla/handlers.cc."""
+        """RowFormat in ffi/xla/frame.h."""
         dtype = self.data.dtype
         taken_as = jnp.dtype(jnp.float32) if self.is_words else dtype
         float_type = FLOAT_TYPES.index(taken_as) if taken_as in FLOAT_TYPES else 0

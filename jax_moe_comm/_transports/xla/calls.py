@@ -231,9 +231,8 @@ class _Round:
         self._path = path
         self._seat_count = seat_count
         self.seats = seats  # [T, k]: each choice's seat, or -1 if it is not in this round.
-        self.rows = self.send_choices(
-            placement.rows, -1
-        )  # [seats, k]: each arrival's rows here, or -1.
+        # [seats, k]: each arrival's rows here, or -1.
+        self.rows = self.send_choices(placement.rows, -1)
 
     def swap(self, by_seat: Array) -> Array:
         """Sends seats to their ranks, or back."""
