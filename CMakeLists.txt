@@ -19,7 +19,7 @@ endfunction()
 setting(JAX_MOE_COMM_CUDA AUTO "Build the CUDA kernels: ON, OFF or AUTO")
 setting(JAX_MOE_COMM_NVSHMEM OFF "Build the nvshmem transport too: ON or OFF")
 setting(JAX_MOE_COMM_FAULT_INJECTION OFF "Add the hooks by which tests delay warps: ON or OFF")
-setting(JAX_MOE_COMM_CUDA_ARCHITECTURES "80-real;90-real;100;120-real" "The GPUs to build for")
+setting(JAX_MOE_COMM_CUDA_ARCHITECTURES AUTO "The GPUs to build for: a list for CMake, ALL, or AUTO for those that are present")
 
 string(TOUPPER "${JAX_MOE_COMM_CUDA}" cuda_mode)
 if(NOT cuda_mode MATCHES "^(ON|OFF|AUTO)$")
@@ -49,7 +49,8 @@ endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CUDA_ARCHITECTURES ${JAX_MOE_COMM_CUDA_ARCHITECTURES})
+include(tools/architectures.cmake)
+choose_architectures("${JAX_MOE_COMM_CUDA_ARCHITECTURES}" CMAKE_CUDA_ARCHITECTURES)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
@@ -90,6 +91,19 @@ add_library(moe_core STATIC
   ${on_any_backend})
 target_link_libraries(moe_core PUBLIC moe_runtime)
 
+# The experts' kernels. Those with wgmma need sm_90a, whichever name the list has for Hopper.
+add_library(moe_mma STATIC
+  ffi/mma/grouped_matmul.cu
+  ffi/mma/mma_sync_matmul.cu
+  ffi/mma/sort_choices.cu
+  ffi/mma/sum_by_token.cu)
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all-major)")
+  add_library(moe_wgmma OBJECT ffi/mma/wgmma_matmul.cu)
+  set_target_properties(moe_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(moe_mma PRIVATE moe_wgmma)
+  target_compile_definitions(moe_mma PRIVATE MOE_HAS_WGMMA)
+endif()
+
 add_executable(kernel_bench
   benchmarks/kernel_bench.cc benchmarks/round_trip.cc benchmarks/splits.cc benchmarks/tokens.cu)
 target_link_libraries(kernel_bench PRIVATE moe_core)
@@ -123,8 +137,9 @@ function(add_module name)
 endfunction()
 
 add_module(_jax_moe_comm_cuda
-  ffi/xla/module.cc ffi/xla/local_handlers.cc ffi/route/balance.cu ffi/runtime/link_test.cu)
-target_link_libraries(_jax_moe_comm_cuda PRIVATE moe_core)
+  ffi/xla/module.cc ffi/xla/local_handlers.cc ffi/xla/expert_handlers.cc
+  ffi/route/balance.cu ffi/runtime/link_test.cu)
+target_link_libraries(_jax_moe_comm_cuda PRIVATE moe_core moe_mma)
 
 if(JAX_MOE_COMM_NVSHMEM)
   find_python_package(nvshmem_dir nvidia.nvshmem)

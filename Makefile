@@ -42,7 +42,8 @@ wheel:
 	done; echo "make wheel needs Python 3.12 or later" >&2; exit 1
 	build/wheel/bin/pip install --quiet "pip>=25.1"
 	build/wheel/bin/pip install --quiet --group wheel
-	JAX_MOE_COMM_CUDA=ON build/wheel/bin/pip wheel --no-deps --wheel-dir build/wheel/built .
+	JAX_MOE_COMM_CUDA=ON JAX_MOE_COMM_CUDA_ARCHITECTURES=$${JAX_MOE_COMM_CUDA_ARCHITECTURES:-ALL} \
+	  build/wheel/bin/pip wheel --no-deps --wheel-dir build/wheel/built .
 	PATH="$$PWD/build/wheel/bin:$$PATH" auditwheel repair --exclude libnvshmem_host.so.3 \
 	  --wheel-dir dist build/wheel/built/*.whl
 

@@ -2,6 +2,7 @@
 
 Training: one rank's gate, up and down matmuls, forwards and backwards, beside PyTorch's
 `_grouped_mm` on the same arrays. Decoding: how fast the non-empty groups' weights are read.
+Edges: one matmul with an odd width, a buffer that is mostly unused, an adapter's rank or float32.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import jax_moe_comm as moe
 Array = jax.Array
 Figures = dict[str, Any]
 
-TRAINING_ROWS = 32768
+TRAINING_TOKENS = 4096
 DECODING_ROWS = 8, 32, 128, 512
 SECONDS_PER_TIMING, TIMINGS = 0.1, 3
 # Decoding passes through so many layers, so that no weights are still in L2 when they are read.
@@ -37,9 +38,20 @@ class Shape:
     hidden: int
     intermediate: int
     experts: int
+    top_k: int
+
+    @property
+    def training_rows(self) -> int:
+        return TRAINING_TOKENS * self.top_k
 
 
-SHAPES = {"qwen3-30b-a3b": Shape(2048, 768, 16), "deepseek-v3": Shape(7168, 2048, 32)}
+# One of 8 ranks' share of each model.
+SHAPES = {
+    "qwen3-30b-a3b": Shape(2048, 768, 16, 8),
+    "deepseek-v3": Shape(7168, 2048, 32, 8),
+    "qwen3-next": Shape(2048, 512, 64, 10),
+    "gpt-oss-120b": Shape(2880, 2880, 16, 4),
+}
 
 
 def expert_shares(routing: str | None, experts: int) -> dict[str, np.ndarray]:
@@ -51,8 +63,8 @@ def expert_shares(routing: str | None, experts: int) -> dict[str, np.ndarray]:
     return shares
 
 
-def training_sizes(shares: np.ndarray) -> np.ndarray:
-    return np.diff(np.round(shares.cumsum() * TRAINING_ROWS), prepend=0).astype(np.int32)
+def training_sizes(shares: np.ndarray, rows: int) -> np.ndarray:
+    return np.diff(np.round(shares.cumsum() * rows), prepend=0).astype(np.int32)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -63,7 +75,7 @@ def draw(seed: int, shape: tuple[int, ...]) -> Array:
 
 
 def draw_weights(seed: int, shape: Shape) -> tuple[Array, Array]:
-    hidden, intermediate, experts = dataclasses.astuple(shape)
+    hidden, intermediate, experts, _ = dataclasses.astuple(shape)
     up = draw(2 * seed, (experts, hidden, intermediate))
     return up, draw(2 * seed + 1, (experts, intermediate, hidden))
 
@@ -101,7 +113,7 @@ def forward_backward(matmuls: list[tuple[Array, Array, Array]], sizes: Array) ->
 def draw_matmuls(shape: Shape) -> list[tuple[Array, Array, Array]]:
     """The rows, the weights and the cotangent of gate, up and down."""
     widths = shape.hidden, shape.intermediate
-    wide, narrow = ([draw(seed, (TRAINING_ROWS, n)) for seed in (4, 5, 6)] for n in widths)
+    wide, narrow = ([draw(seed, (shape.training_rows, n)) for seed in (4, 5, 6)] for n in widths)
     (gate, down), (up, _) = draw_weights(0, shape), draw_weights(1, shape)
     return [(wide[0], gate, narrow[0]), (wide[0], up, narrow[1]), (narrow[2], down, wide[1])]
 
@@ -122,10 +134,10 @@ def train(shape: Shape, routing: str | None) -> Iterator[Figures]:
     import torch
 
     matmuls = draw_matmuls(shape)
-    teraflops = 9 * 2 * TRAINING_ROWS * shape.hidden * shape.intermediate / 1e12
+    teraflops = 9 * 2 * shape.training_rows * shape.hidden * shape.intermediate / 1e12
 
     for name, shares in expert_shares(routing, shape.experts).items():
-        sizes = training_sizes(shares)
+        sizes = training_sizes(shares, shape.training_rows)
         ours = in_jax(forward_backward, matmuls, jnp.asarray(sizes))
         theirs = in_torch(matmuls, sizes)
         results = map(torch.from_dlpack, jax.block_until_ready(ours[0]()))
@@ -176,8 +188,41 @@ def decode(shape: Shape, routing: str | None) -> Iterator[Figures]:
         }
 
 
+@jax.jit
+def side_by_side(rows: Array, layers: list[Array], sizes: Array) -> list[Array]:
+    return [moe.grouped_matmul(rows, weights, sizes) for weights in layers]
+
+
+def edges(shape: Shape, _: str | None) -> Iterator[Figures]:
+    """Several matmuls in a program hide the host's time to start it."""
+    rows, inner = draw(0, (shape.training_rows, shape.hidden)), shape.intermediate
+    sizes = np.random.default_rng(0).multinomial(
+        len(rows), expert_shares(None, shape.experts)["even"]
+    )
+    cases = {
+        "plain": (rows, inner, sizes),
+        "8 wider": (rows, inner + 8, sizes),
+        "an eighth full": (rows, inner, sizes // 8),
+        "rank 16": (rows, 16, sizes),
+        "float32": (rows.astype(jnp.float32), inner, sizes),
+    }
+    large = jnp.zeros(2**30, jnp.bfloat16)
+    (copy_seconds,) = seconds_per_call(in_jax(jax.jit(jnp.negative), large))
+    for name, (x, width, own_sizes) in cases.items():
+        matrices = shape.experts, shape.hidden, width
+        layers = [draw(seed, matrices).astype(x.dtype) for seed in range(DECODING_LAYERS)]
+        (seconds,) = seconds_per_call(in_jax(side_by_side, x, layers, jnp.asarray(own_sizes)))
+        seconds /= len(layers)
+        yield {
+            "case": name,
+            "us": round(seconds * 1e6, 1),
+            "tflops": round(2 * int(own_sizes.sum()) * shape.hidden * width / seconds / 1e12),
+            "reading_all_rows_us": round(x.nbytes / (2 * large.nbytes) * copy_seconds * 1e6, 1),
+        }
+
+
 def main() -> None:
-    parts = {"train": train, "decode": decode}
+    parts = {"train": train, "decode": decode, "edges": edges}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routing", help="an .npz file of expert ids, [layers, tokens, choices]")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))

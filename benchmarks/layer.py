@@ -33,8 +33,8 @@ Array = jax.Array
 Figures = dict[str, Any]
 
 HERE = pathlib.Path(__file__).parent
-TOKENS, TOP_K = 4096, 8
-REAL_HIDDEN, REAL_INTERMEDIATE, REAL_EXPERTS = 2048, 1408, 64  # DeepSeek-V2-Lite
+TOKENS, TOP_K = expert_matmul.TRAINING_TOKENS, 8
+REAL = expert_matmul.Shape(2048, 1408, 64, 6)  # DeepSeek-V2-Lite
 BALANCED_EXPERTS, BALANCES_A_PROGRAM = 256, 50
 ROUTERS = (
     Router(),
@@ -53,46 +53,62 @@ def abstract_layer(ep: moe.Group, hidden: int, intermediate: int, **options: Any
     return nnx.eval_shape(lambda: MoE(ep, hidden, intermediate, rngs=nnx.Rngs(0), **options))
 
 
-def one_rank(_: str | None) -> Iterator[Figures]:
+def one_rank(routing: str | None) -> Iterator[Figures]:
     ep = moe.Group(Mesh(np.array(jax.devices()[:1]), ("ep",)), "ep")
 
     def compile_layer(shape: expert_matmul.Shape, router: Router) -> Any:
-        options = {"num_experts": shape.experts, "top_k": TOP_K, "router": router}
+        options = {"num_experts": shape.experts, "top_k": shape.top_k, "router": router}
         layer = abstract_layer(ep, shape.hidden, shape.intermediate, **options)
         x = jax.ShapeDtypeStruct((TOKENS, shape.hidden), jnp.bfloat16)
         return layer, jax.jit(forward_backward).lower(layer, x, x).compile()
 
     with concurrent.futures.ThreadPoolExecutor() as pool:  # Compiling takes most of the time.
-        shapes = expert_matmul.SHAPES
+        shapes = expert_matmul.SHAPES | {"deepseek-v2-lite": REAL}
         compiled = {
             name: [pool.submit(compile_layer, shape, router) for router in ROUTERS]
             for name, shape in shapes.items()
         }
         drawn = pool.map(expert_matmul.draw_matmuls, shapes.values())
 
-    for (name, shape), matmuls in zip(shapes.items(), drawn, strict=True):
-        x, cotangent = (rows[:TOKENS] for rows in (matmuls[0][0], matmuls[2][2]))
-        router = np.random.default_rng(0).standard_normal((shape.hidden, shape.experts))
+    def figures(name: str, matmuls: Any, x: Array, router: np.ndarray) -> Figures:
         values = dict(zip(("gate", "up", "down"), (each[1] for each in matmuls), strict=True))
-        values["router"] = jnp.asarray((router / shape.hidden**0.5).astype(jnp.bfloat16))
-        values["selection_bias"] = jnp.zeros(shape.experts)
+        values["router"] = jnp.asarray(router.astype(jnp.bfloat16))
+        values["selection_bias"] = jnp.zeros(router.shape[1])
         ours = []
         for layer, program in (job.result() for job in compiled[name]):
             nnx.update(layer, {key: values[key] for key in nnx.state(layer)})
-            ours.append(expert_matmul.in_jax(program, layer, x, cotangent))
+            ours.append(expert_matmul.in_jax(program, layer, x, matmuls[2][2][:TOKENS]))
         stats = ours[0][0]()[1]
         theirs = expert_matmul.in_torch(matmuls, stats.expert_load)
         plain, grouped, torch_seconds = expert_matmul.seconds_per_call(*ours, theirs)
         ep.check()
-        yield {
+        return {
             "shape": name,
-            "transport": ep.transports[0],
+            "largest_group": int(stats.expert_load.max()),
             "ms": round(plain * 1e3, 3),
             "deepseek_router_ms": round(grouped * 1e3, 3),
             "torch_matmuls_ms": round(torch_seconds * 1e3, 3),
             "ratio": round(plain / torch_seconds, 3),
             "dropped": int(stats.dropped),
         }
+
+    for (name, shape), matmuls in zip(shapes.items(), drawn, strict=True):
+        x, size = matmuls[0][0][:TOKENS], (shape.hidden, shape.experts)
+        router = np.random.default_rng(0).standard_normal(size) / shape.hidden**0.5
+        yield {"routing": "uniform"} | figures(name, matmuls, x, router)
+        for task, layers in (np.load(routing) if routing and shape == REAL else {}).items():
+            ids = max(layers[:, :TOKENS], key=lambda ids: np.bincount(ids.ravel()).max())
+            yield {"routing": task} | figures(
+                name, matmuls, jnp.asarray(choosing(ids)), np.eye(*size)
+            )
+
+
+def choosing(ids: np.ndarray) -> np.ndarray:
+    """Tokens whose first values tell a router that is an identity matrix to make these choices."""
+    x = np.random.default_rng(0).standard_normal((len(ids), REAL.hidden), np.float32)
+    x[:, : REAL.experts] = 0
+    np.put_along_axis(x, ids.astype(np.int32), 1, axis=1)
+    return x.astype(jnp.bfloat16)
 
 
 def ranks(routing: str | None) -> Iterator[Figures]:
@@ -161,33 +177,30 @@ def time_balance(world: Any) -> list[Figures]:
 
 
 def time_layers(world: Any, routings: dict[str, np.ndarray]) -> list[Figures]:
-    """Runs each routing's most uneven layer. A token's first values tell the router its choices."""
-    mesh, rng, records = world.mesh(), np.random.default_rng(0), []
+    """Runs each routing's most uneven layer."""
+    mesh, records = world.mesh(), []
     ep, top_k = world.group(mesh, transport="auto"), next(iter(routings.values())).shape[-1]
     inputs = {}
     for name, layers in routings.items():
         ids = max(layers, key=lambda ids: rows_by_rank(ids, ep.size).max()).astype(np.int32)
-        x = rng.standard_normal((len(ids), REAL_HIDDEN), np.float32)
-        x[:, :REAL_EXPERTS] = 0
-        np.put_along_axis(x, ids, 1, axis=1)
-        inputs[name] = world.put(mesh, (x.astype(jnp.bfloat16), ids))
-    router = world.put(mesh, np.eye(REAL_HIDDEN, REAL_EXPERTS, dtype=jnp.bfloat16), P())
-    shapes = [(REAL_HIDDEN, REAL_INTERMEDIATE)] * 2 + [(REAL_INTERMEDIATE, REAL_HIDDEN)]
+        inputs[name] = world.put(mesh, (choosing(ids), ids))
+    router = world.put(mesh, np.eye(REAL.hidden, REAL.experts, dtype=jnp.bfloat16), P())
+    shapes = [(REAL.hidden, REAL.intermediate)] * 2 + [(REAL.intermediate, REAL.hidden)]
     per_rank = functools.partial(jax.shard_map, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
     weights = jax.jit(
         per_rank(
-            lambda _: [expert_matmul.draw(0, (REAL_EXPERTS // ep.size, *s)) for s in shapes],
+            lambda _: [expert_matmul.draw(0, (REAL.experts // ep.size, *s)) for s in shapes],
             check_vma=False,
         )
     )(inputs[name][1])
-    spares_of = jax.jit(per_rank(lambda ids: ep.balance(ids, num_experts=REAL_EXPERTS)[1]))
+    spares_of = jax.jit(per_rank(lambda ids: ep.balance(ids, num_experts=REAL.experts)[1]))
     tell_all = jax.jit(per_rank(lambda own: ep.all_to_all(jnp.tile(own, ep.size))))
 
-    modes = {"dropless": None, "capacity 1.25": 1.25, "room for all": REAL_EXPERTS / top_k}
+    modes = {"dropless": None, "capacity 1.25": 1.25, "room for all": REAL.experts / top_k}
     programs = {}
     for mode, factor in modes.items():
-        options = {"num_experts": REAL_EXPERTS, "top_k": top_k, "capacity_factor": factor}
-        layer = abstract_layer(ep, REAL_HIDDEN, REAL_INTERMEDIATE, **options)
+        options = {"num_experts": REAL.experts, "top_k": top_k, "capacity_factor": factor}
+        layer = abstract_layer(ep, REAL.hidden, REAL.intermediate, **options)
         layer.router, layer.gate, layer.up, layer.down = map(nnx.Param, [router, *weights])
         programs[mode] = layer, jax.jit(step).lower(layer, inputs[name][0]).compile()
     spares = {name: world.call(ep, spares_of, ids) for name, (_, ids) in inputs.items()}
@@ -209,7 +222,7 @@ def time_layers(world: Any, routings: dict[str, np.ndarray]) -> list[Figures]:
                     "dropped_percent": round(100 * (1 - int(rows.sum()) / ids.size), 1),
                     "busiest_rank_rows": int(rows.max()),
                     "mean_rows": ids.size // ep.size,
-                    "weights_moved_mib": borrowed * 3 * REAL_HIDDEN * REAL_INTERMEDIATE * 2 >> 20,
+                    "weights_moved_mib": borrowed * 3 * REAL.hidden * REAL.intermediate * 2 >> 20,
                 }
             )
     return records
@@ -233,7 +246,7 @@ def step(layer: MoE, x: Array) -> Any:
 
 
 def rows_by_rank(ids: np.ndarray, ranks: int) -> np.ndarray:
-    return np.bincount(ids.ravel() // (REAL_EXPERTS // ranks))
+    return np.bincount(ids.ravel() // (REAL.experts // ranks))
 
 
 def main() -> None:

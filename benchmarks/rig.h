@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "algos/calls.h"
-#include "runtime/driver.h"
+#include "base/driver.h"
 #include "runtime/endpoint.h"
 
 namespace moe::bench {

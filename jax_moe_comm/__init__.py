@@ -4,9 +4,10 @@ from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._collectives.splits import Received
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer.layer import Layer
-from jax_moe_comm._layer.routed import Usage, routed_experts
+from jax_moe_comm._layer.routed import routed_experts
 from jax_moe_comm._layer.slot_planner import plan_slots
 from jax_moe_comm._layer.statistics import Details, Stats
+from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerExpert, PerRank, Ragged
 from jax_moe_comm._matmul import grouped_matmul
 from jax_moe_comm._parts.experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU

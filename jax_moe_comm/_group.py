@@ -355,7 +355,7 @@ class Group:
           choices stay so. And `[R * S]`, alike on all ranks, for `move_experts`: the expert in each
           spare slot, or -1.
         """
-        return balance.balance(self._team_for("balance"), expert_ids, num_experts, spare_slots)
+        return balance.balance(self._team_for("balance"), expert_ids, num_experts, spare_slots)[:2]
 
     @_named
     def slot_ids(self, expert_ids: jax.Array, slot_experts: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "algos/calls.h"
+#include "base/kernels.h"
 #include "sched/scheduler.cuh"
 
 // A kernel reads its parameters where they are, even through a reference, instead of from a copy.

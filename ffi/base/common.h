@@ -34,15 +34,4 @@ inline void check(cudaError_t status, std::string_view action) {
   throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
-// These are loaded when a group is made. CUDA's lazy loading could deadlock: a load may wait for a
-// running kernel that is waiting for this rank.
-inline std::vector<const void*>& registered_kernels() {
-  static std::vector<const void*> kernels;
-  return kernels;
-}
-
-// Launch `preloaded<kernel>` instead of `kernel`. Naming it so registers it as the library loads.
-template <auto kKernel>
-const auto preloaded = (registered_kernels().push_back((const void*)kKernel), kKernel);
-
 }  // namespace moe

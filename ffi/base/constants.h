@@ -32,11 +32,36 @@ enum class DelayPoint {
 // Which calls of `direct` take the low-latency algorithm. Only tests and benchmarks change it.
 enum class LowLatency : uint8_t { kBySize, kNever, kWhereItFits };
 
+// Which array a grouped matmul computes from the other two: see mma/calls.h.
+enum class MatmulResult : int32_t { kInputs, kWeights, kOutputs };
+enum class ActivationKind : int32_t { kNone, kSwiglu, kClampedSwiglu, kSquaredRelu };
+// What each buffer of a grouped matmul's custom call is, by the names in mma/calls.h.
+enum class MatmulRole : int32_t {
+  kGroupSizes,
+  kInputs,
+  kWeights,
+  kOutputs,
+  kInputTokens,
+  kOutputTokens,
+  kBiases,
+  kActivated,
+  kHidden,
+  kRowWeights,
+  kHiddenGradients,
+  kDots,
+  kTileCounter,
+};
+// Which matmul kernels run. Tests ask for those of other GPUs, and for the 99 KiB of shared memory
+// that the smallest of them have.
+enum class MatmulKernels : int32_t { kFastest, kMmaSync, kMmaSyncSmall };
+constexpr int kMatmulWidthMultiple = 8;  // Rows are copied 16 bytes at a time.
+constexpr int kChunkColumns = 64;        // A matmul's tiles are made of chunks of this width.
+
 // Marks faulty indices in a placement. As the first of `filled`, it makes every call along the
 // placement fail. On `xla`, it is also the row of a choice that found no room although all of them
 // had to fit.
 constexpr int kFaulty = -2;
-// Each area that a handler takes from the call's scratch buffer is padded to a multiple of this.
+// Each area of a call's scratch buffer starts at a multiple of this.
 constexpr int kScratchAlignment = 256;
 
 // So many values share a scale on the wire.
@@ -61,6 +86,10 @@ MOE_HOST_DEVICE bool stages_sums(bool has_duplicates, Wire wire) {
   return has_duplicates || wire != Wire::kPlain;
 }
 MOE_HOST_DEVICE int staging_rows(int top_k, int ranks) { return top_k < ranks ? top_k : ranks; }
+// The scratch memory for one token's sums, in rows of so many bytes and values.
+MOE_HOST_DEVICE int64_t staged_token_bytes(int64_t bytes, int64_t values, Wire wire, int rows) {
+  return wire == Wire::kPlain ? rows * bytes : rows * packed_room(values);
+}
 
 // A combine whose sums need this much scratch memory takes its tokens in several kernels. This is
 // how many each of those takes, if one token's sums need `token_bytes`.

@@ -2,6 +2,7 @@
 #include <nvshmemx.h>
 
 #include "base/common.h"
+#include "base/kernels.h"
 #include "comm/nvshmem.h"
 
 namespace moe::nvshmem {

@@ -1,5 +1,6 @@
 #include <climits>
 
+#include "base/kernels.h"
 #include "base/threads.cuh"
 #include "route/placement.h"
 
@@ -145,7 +146,8 @@ __global__ void __launch_bounds__(kThreads) choose_slots(const __grid_constant__
 void launch(const Balance& balance, cudaStream_t stream) {
   constexpr int kChoicesPerBlock = 4 * kThreads, kMostBlocks = 64;
   int blocks = std::clamp(ceil_div(balance.choices, kChoicesPerBlock), 1, kMostBlocks);
-  preloaded<choose_slots><<<blocks, kThreads, Slots::bytes(balance), stream>>>(balance);
+  preloaded<choose_slots, KernelKind::kLocal>
+      <<<blocks, kThreads, Slots::bytes(balance), stream>>>(balance);
   check(cudaGetLastError(), "launching a kernel");
 }
 

@@ -85,8 +85,8 @@ struct Combine {
 
  private:
   int64_t token_bytes(int ranks) const {
-    int64_t staged_bytes = codec.quantises() ? codec.packed_offset(row_bytes) : row_bytes;
-    return stages() * staged_bytes * staging_rows(placement.top_k, ranks);
+    int rows = stages() * staging_rows(placement.top_k, ranks);
+    return staged_token_bytes(row_bytes, codec.values_in(row_bytes), codec.wire, rows);
   }
 };
 

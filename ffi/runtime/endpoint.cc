@@ -4,7 +4,8 @@
 #include <memory>
 
 #include "algos/calls.h"
-#include "runtime/driver.h"
+#include "base/driver.h"
+#include "base/kernels.h"
 #include "runtime/error_message.h"
 
 namespace moe {
@@ -16,23 +17,10 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   constexpr int kCellsBytes = 8 << 20;
   int fifos = options.networked ? 512 : 4096;  // About 117 and 75 MiB.
   DeviceScope scope(options.device);
-  check(cudaDeviceGetAttribute(&view_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                               options.device),
-        "reading the size of shared memory");
-  cudaFuncAttributes attributes;
-  size_t static_bytes = 0;
-  for (const void* kernel : registered_kernels()) {  // Reading its attributes loads the kernel.
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    static_bytes = std::max(static_bytes, attributes.sharedSizeBytes);
-  }
-  view_.shared_bytes -= static_bytes;
-  for (const void* kernel : registered_kernels()) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               view_.shared_bytes),
-          "giving a kernel its shared memory");
-  }
+  const PreparedDevice& device = prepare_current_device();
+  view_.shared_bytes = device.exchange_shared_bytes;
   // Only code that was compiled for sm_90 or later waits for the kernel before it.
-  view_.is_sm90_or_later = attributes.ptxVersion >= 90;
+  view_.is_sm90_or_later = device.is_sm90_or_later;
   check(cudaMalloc(reinterpret_cast<void**>(&view_.control), sizeof(Control)),
         "allocating a control block");
   check(cudaHostAlloc(reinterpret_cast<void**>(&view_.report), sizeof(HostReport),

@@ -1,5 +1,5 @@
 // The test of a link that endpoint.h describes.
-#include "runtime/driver.h"
+#include "base/driver.h"
 #include "runtime/endpoint.h"
 
 namespace moe {

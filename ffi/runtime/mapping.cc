@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/driver.h"
+#include "base/driver.h"
 
 namespace moe {
 namespace {

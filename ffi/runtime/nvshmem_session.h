@@ -5,9 +5,9 @@
 
 #include <cstring>
 
+#include "base/driver.h"
 #include "comm/nvshmem.h"
 #include "comm/workspace.h"
-#include "runtime/driver.h"
 
 namespace moe {
 

@@ -8,6 +8,8 @@
 
 namespace moe {
 
+using Integers = ffi::Span<const int64_t>;
+
 // What every call says about itself.
 struct CallAttributes {
   int64_t group;
@@ -28,8 +30,6 @@ struct PlacementAttributes {
   bool zero_padding;
   bool must_fit;
 };
-
-using Integers = ffi::Span<const int64_t>;
 
 enum class Access { kPrivate, kShared };
 
@@ -64,12 +64,16 @@ struct RowFormat {
 // The first operand is the rank's position, and the first result is scratch memory.
 class Frame {
  public:
-  Frame(cudaStream_t stream, const CallAttributes& attributes, ffi::RemainingArgs operands,
-        ffi::RemainingRets results)
-      : operands_(operands), results_(results) {
+  // `areas` has where each field's part of that starts, and then the room for copies of operands.
+  Frame(cudaStream_t stream, const CallAttributes& attributes, Integers areas,
+        ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results), areas_(areas) {
     ffi::AnyBuffer scratch = next_result();
     scratch_ = static_cast<char*>(scratch.untyped_data());
-    scratch_left_ = scratch.size_bytes();
+    scratch_bytes_ = scratch.size_bytes();
+    require(areas_.size() >= 1 && size_t(areas_.back()) <= scratch_bytes_, "scratch_areas",
+            "is malformed");
+    next_copy_ = areas_.back();
     endpoint_ = &find_endpoint(attributes.group, scratch_);
     caller_ = {endpoint_->view(),
                nullptr,
@@ -94,10 +98,11 @@ class Frame {
     size_t bytes = count * sizeof(T);
     void* data = checked(next_operand(), name, bytes);
     if (is_reachable(data, bytes, access)) return static_cast<T*>(data);
-    require(bytes <= scratch_left_, name,
+    require(next_copy_ + bytes <= scratch_bytes_, name,
             "is a large constant or DLPack array, which peers cannot reach: pass a copy made with "
             "jnp.array(..., copy=True) as an argument of the jitted function");
-    char* copy = scratch(bytes);
+    char* copy = in_scratch(next_copy_, bytes);
+    next_copy_ += round_up(bytes, kScratchAlignment);
     copy_unless_same(copy, data, bytes, caller_.stream);
     return reinterpret_cast<T*>(copy);
   }
@@ -110,18 +115,21 @@ class Frame {
     return static_cast<T*>(data);
   }
 
-  // Shared memory for the length of the call, which only `direct` has any use for.
-  char* scratch(size_t bytes) {
+  // A field's shared memory for the length of the call, which only `direct` has any use for.
+  char* scratch(size_t field, int64_t bytes) const {
     if (caller_.transport != Transport::kDirect) return nullptr;
-    require(is_reachable(scratch_, bytes, Access::kShared), "the scratch buffer", kOutsidePool);
-    bytes = round_up(bytes, kScratchAlignment);
-    require(bytes <= scratch_left_, "the scratch buffer", "is too small");
-    scratch_left_ -= bytes;
-    scratch_ += bytes;
-    return scratch_ - bytes;
+    require(field + 1 < areas_.size() && areas_[field] + bytes <= areas_[field + 1],
+            "the scratch buffer", "is too small");
+    return in_scratch(areas_[field], bytes);
   }
 
  private:
+  char* in_scratch(size_t offset, size_t bytes) const {
+    require(is_reachable(scratch_ + offset, bytes, Access::kShared), "the scratch buffer",
+            kOutsidePool);
+    return scratch_ + offset;
+  }
+
   bool is_reachable(const void* data, size_t bytes, Access access) const {
     return access == Access::kPrivate || caller_.transport != Transport::kDirect || bytes == 0 ||
            endpoint_->options().pool.holds(data, bytes);
@@ -150,8 +158,10 @@ class Frame {
   ffi::RemainingRets results_;
   size_t operands_taken_ = 0;
   size_t results_taken_ = 0;
+  Integers areas_;
   char* scratch_;
-  size_t scratch_left_;
+  size_t scratch_bytes_;
+  size_t next_copy_;
   XlaEndpoint* endpoint_;
   Caller caller_;
 };
@@ -188,9 +198,9 @@ class PlacementFrame {
     return placement;
   }
 
-  char* packing_room(const RowFormat& format) {
+  char* packing_room(const RowFormat& format, int field) {
     return format.codec.quantises()
-               ? frame_.scratch(tokens() * format.codec.packed_offset(format.bytes))
+               ? frame_.scratch(field, tokens() * format.codec.packed_offset(format.bytes))
                : nullptr;
   }
 
@@ -200,7 +210,7 @@ class PlacementFrame {
     require(frame_.results_left() <= kMaxFields, "x", "has too many leaves");
     Payload payload{};
     for (; frame_.results_left() != 0; ++payload.count)
-      payload.fields[payload.count] = field(RowFormat(formats, payload.count));
+      payload.fields[payload.count] = field(RowFormat(formats, payload.count), payload.count);
     if (frame_.has_operands_left()) {
       const Field& field = payload.fields[0];
       size_t bytes = rows() * field.row_bytes;
@@ -216,7 +226,7 @@ class PlacementFrame {
   }
 
  private:
-  Field field(const RowFormat& format) {
+  Field field(const RowFormat& format, int index) {
     Field field{frame_.operand<char>("x", tokens() * format.bytes),
                 nullptr,
                 format.bytes,
@@ -227,7 +237,7 @@ class PlacementFrame {
     if (!format.stays_quantised) {
       field.rows =
           frame_.result<char>("rows", rows() * format.bytes, format.access_unless_packed());
-      field.packed = packing_room(format);
+      field.packed = packing_room(format, index);
       return field;
     }
     int64_t values = format.codec.values_in(format.bytes);

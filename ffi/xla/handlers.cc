@@ -64,7 +64,7 @@ WeightedRedispatch describe_weighted_redispatch(Frame& frame, Integers formats,
   call.placement = along.placement();
   call.codec = format.codec;
   call.row_bytes = row_bytes;
-  call.packed = along.packing_room(format);
+  call.packed = along.packing_room(format, 0);
   call.x = frame.operand<char>("x", along.tokens() * row_bytes, format.access_unless_packed());
   int64_t per_choice_bytes = along.choices() * format.codec.weight_bytes();
   if (gives_rows) {
@@ -92,7 +92,7 @@ Combine describe_combine(Frame& frame, Integers formats, PlacementAttributes att
   call.rounding = {narrow[0], narrow[1], narrow[2], narrow[3], verbatim};
   call.poison = format.poison;
   call.row_bytes = row_bytes;
-  call.staging = frame.scratch(call.staging_bytes(frame.ranks()));
+  call.staging = frame.scratch(0, call.staging_bytes(frame.ranks()));
   call.y = frame.operand<char>("y", along.rows() * row_bytes, format.access_unless_packed());
   if (weighted) {
     call.weights = frame.operand<char>("weights", along.choices() * format.codec.weight_bytes(),
@@ -146,9 +146,9 @@ ffi::Error begin_execution(ffi::RunId run, ffi::RemainingArgs, ffi::RemainingRet
 template <auto kLaunch, class Description, class... Attributes>
 auto launching(Description (*describe)(Frame&, Attributes...)) {
   return [describe](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                    CallAttributes common, Attributes... attributes) {
+                    CallAttributes common, Integers scratch_areas, Attributes... attributes) {
     return reporting_errors([&] {
-      Frame frame(stream, common, operands, results);
+      Frame frame(stream, common, scratch_areas, operands, results);
       Description call = describe(frame, attributes...);
       (frame.endpoint().*kLaunch)(frame.caller(), call);
     });
@@ -156,8 +156,12 @@ auto launching(Description (*describe)(Frame&, Attributes...)) {
 }
 
 auto binding() {
-  return bind_stream().RemainingArgs().RemainingRets().Attr<CallAttributes>("call").Attr<Integers>(
-      "formats");
+  return bind_stream()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<CallAttributes>("call")
+      .Attr<Integers>("scratch_areas")
+      .Attr<Integers>("formats");
 }
 
 auto binding_with_placement() { return binding().Attr<PlacementAttributes>("placement"); }

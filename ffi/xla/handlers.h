@@ -17,6 +17,7 @@ Handlers call_handlers();
 extern "C" XLA_FFI_Handler moe_begin_execution;
 // Only the main module has these, and it serves `nvshmem` with them too.
 Handlers local_handlers();
+Handlers expert_handlers();
 
 constexpr auto kCapturable = ffi::Traits::kCmdBufferCompatible;
 inline auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }

@@ -1,6 +1,6 @@
 // The XLA FFI handlers whose work on the GPU involves no other rank.
+#include "base/driver.h"
 #include "route/placement.h"
-#include "runtime/driver.h"
 #include "xla/handlers.h"
 
 namespace moe {

@@ -8,7 +8,8 @@
 #include <string>
 #include <tuple>
 
-#include "runtime/driver.h"
+#include "base/driver.h"
+#include "base/kernels.h"
 #include "xla/bindings.h"
 
 namespace moe {
@@ -59,11 +60,17 @@ NB_MODULE(_jax_moe_comm_cuda, module) {
   using namespace moe;
   module.def("describe_device", describe_device, ReleasesGil());
 
+  // Returns whether those with wgmma are among them.
+  module.def("prepare_kernels",
+             on_device(+[] { return prepare_current_device().has_hopper_kernels; }), ReleasesGil());
+
   module.attr("CUDA_VERSION") = CUDART_VERSION;
   module.def("local_handlers", [] {
     nb::dict handlers;
-    for (const auto& [name, handler] : local_handlers())
-      handlers[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    for (const Handlers& some : {local_handlers(), expert_handlers()}) {
+      for (const auto& [name, handler] : some)
+        handlers[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    }
     return handlers;
   });
 

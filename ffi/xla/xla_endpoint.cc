@@ -7,7 +7,7 @@
 #include <shared_mutex>
 #include <thread>
 
-#include "runtime/driver.h"
+#include "base/driver.h"
 
 namespace moe {
 namespace {

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src import ad_checkpoint, config, core, distributed
+from jax._src.interpreters import batching, partial_eval
 from jax.interpreters import ad
 
 
@@ -47,6 +48,29 @@ def make_names_transposable() -> None:
     ad.primitive_transposes.setdefault(ad_checkpoint.name_p, lambda cotangent, _, name: [cotangent])
 
 
+def make_checkpoints_vary_under_vmap() -> None:
+    """In a `shard_map` with `check_vma`, a `vmap` over mesh axes makes its batch vary over them.
+
+    JAX marks that on the operands of a `jit`, but not on those of a checkpoint, which then fails.
+    The layer has checkpoints, and its derivatives have more that no wrapper could reach. So this
+    changes a table of JAX's, to batch a checkpoint like a `jit` in that one case.
+    """
+    checkpoint_p = ad_checkpoint.remat_p
+    own_rule = batching.fancy_primitive_batchers[checkpoint_p]
+
+    def rule(axis: Any, operands: Any, dims: Any, *, jaxpr: Any, **params: Any) -> Any:
+        if not (axis.spmd_name and checks_vma()):
+            return own_rule(axis, operands, dims, jaxpr=jaxpr, **params)
+        is_old = jax.__version_info__ < (0, 11)  # A jaxpr and its constants were still two classes.
+        closed: Any = partial_eval.close_jaxpr(jaxpr) if is_old else jaxpr
+        batched: Any
+        batched, result_dims = batching.batch_jaxpr2(closed, axis, tuple(dims))
+        jaxpr = partial_eval.convert_constvars_jaxpr(batched.jaxpr if is_old else batched)
+        return checkpoint_p.bind(*batched.consts, *operands, jaxpr=jaxpr, **params), result_dims
+
+    batching.fancy_primitive_batchers[checkpoint_p] = rule
+
+
 def varying_axes(value: jax.Array) -> frozenset[str]:
     return jax.typeof(value).manual_axis_type.varying
 
@@ -68,28 +92,8 @@ def default_matmul_precision() -> str | None:
 def lowering_device(context: Any) -> Any:
     """A device of the kind that a lowering rule compiles for, as far as JAX says."""
     backend = context.module_context.backend
-    return (backend.devices() if backend else jax.devices())[0]
+    return (backend.local_devices() or backend.devices() if backend else jax.local_devices())[0]
 
 
-def blackwell_ragged_dot(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    """JAX's example kernel, in tiles of 256 x 256 x 64. It leaves unused rows unwritten."""
-    from jax.experimental.pallas.ops.gpu import blackwell_matmul_mgpu, blackwell_ragged_dot_mgpu
-
-    config = blackwell_ragged_dot_mgpu.TuningConfig(
-        tile_m=128,
-        tile_n=128,
-        tile_k=64,
-        max_concurrent_steps=6,
-        collective=True,
-        grid_tile_width=8,
-        grid_minor_dim=blackwell_matmul_mgpu.MatmulDimension.M,
-    )
-    return blackwell_ragged_dot_mgpu.ragged_dot_kernel(rows, weights, sizes, config)
-
-
-def ref_union(*refs: Any) -> Any:
-    """Refs that share their memory. jax 0.12 moved the class to Pallas itself."""
-    from jax.experimental import pallas
-    from jax.experimental.pallas import mosaic_gpu
-
-    return vars(pallas if hasattr(pallas, "RefUnion") else mosaic_gpu)["RefUnion"](*refs)
+def is_exporting(context: Any) -> bool:
+    return context.module_context.lowering_parameters.for_export

@@ -7,6 +7,8 @@ MAX_TOP_K = 32
 MAX_EXPERTS = 4096
 MAX_FIELDS = 16
 KEPT_FP8 = 3
+MATMUL_WIDTH_MULTIPLE = 8
+CHUNK_COLUMNS = 64
 FAULTY = -2
 SCRATCH_ALIGNMENT = 256
 FP8_BLOCK = 128
@@ -55,6 +57,41 @@ class LowLatency(enum.IntEnum):
     WHERE_IT_FITS = 2
 
 
+class MatmulResult(enum.IntEnum):
+    INPUTS = 0
+    WEIGHTS = 1
+    OUTPUTS = 2
+
+
+class ActivationKind(enum.IntEnum):
+    NONE = 0
+    SWIGLU = 1
+    CLAMPED_SWIGLU = 2
+    SQUARED_RELU = 3
+
+
+class MatmulRole(enum.IntEnum):
+    GROUP_SIZES = 0
+    INPUTS = 1
+    WEIGHTS = 2
+    OUTPUTS = 3
+    INPUT_TOKENS = 4
+    OUTPUT_TOKENS = 5
+    BIASES = 6
+    ACTIVATED = 7
+    HIDDEN = 8
+    ROW_WEIGHTS = 9
+    HIDDEN_GRADIENTS = 10
+    DOTS = 11
+    TILE_COUNTER = 12
+
+
+class MatmulKernels(enum.IntEnum):
+    FASTEST = 0
+    MMA_SYNC = 1
+    MMA_SYNC_SMALL = 2
+
+
 def packed_room(values: int) -> int:
     return (values + FP8_BLOCK - 1) // FP8_BLOCK * (FP8_BLOCK + 16)
 
@@ -69,6 +106,10 @@ def stages_sums(has_duplicates: bool, wire: int) -> bool:
 
 def staging_rows(top_k: int, ranks: int) -> int:
     return top_k if top_k < ranks else ranks
+
+
+def staged_token_bytes(bytes: int, values: int, wire: int, rows: int) -> int:
+    return rows * bytes if wire == Wire.PLAIN else rows * packed_room(values)
 
 
 def staged_tokens(tokens: int, token_bytes: int) -> int:

@@ -36,7 +36,10 @@ def slot_ids(team: Team, expert_ids: Any, slot_experts: Any) -> Array:
     return jnp.where(ids < 0, -1, jnp.where(copies[known] > 0, chosen, slots))
 
 
-def move_experts(team: Team, weights: Any, slot_experts: Any, old_slot_experts: Any) -> Any:
+def move_experts(
+    team: Team, weights: Any, slot_experts: Any, old_slot_experts: Any = None, is_named: bool = True
+) -> Any:
+    """Unless the result `is_named`, no checkpoint policy can save it by a name."""
     held = _held_slots(weights, team.size)
     if checks.array("slot_experts", slot_experts).shape == (0,):  # From `balance` with no spares.
         return jax.tree.map(lambda leaf: checks.array("weights", leaf)[:0], weights)
@@ -68,7 +71,7 @@ def move_experts(team: Team, weights: Any, slot_experts: Any, old_slot_experts: 
         matrix = matrix.reshape(held * tiles, matrix.shape[1] // tiles)
         empty = jnp.zeros_like(matrix, shape=(wanted * tiles, matrix.shape[1]))
         moved = copy_slices(team, slices.with_rows_cut_into(tiles), matrix, empty)
-        moved = name_rows(moved)
+        moved = name_rows(moved) if is_named else moved
         return sharding.with_explicit_spec(leaf.from_matrix(moved, (wanted,)))
 
     return jax.tree.map_with_path(move, weights)

@@ -12,11 +12,14 @@ from jax.typing import DTypeLike
 
 from jax_moe_comm._base import sharding
 from jax_moe_comm._layer.definition import Definition
+from jax_moe_comm._layer.fused import keeping_little
 from jax_moe_comm._layer.local_experts import WithUsersMatmul
 from jax_moe_comm._layer.mesh import MeshAxes, names_in
-from jax_moe_comm._layer.routed import Usage, add_by_expert, routed_experts
+from jax_moe_comm._layer.routed import routed_experts
 from jax_moe_comm._layer.statistics import Details, Stats, summarize
 from jax_moe_comm._layer.tokens import TokenSplit
+from jax_moe_comm._layer.usage import Usage, add_by_expert
+from jax_moe_comm._ops import names
 from jax_moe_comm._parts import experts, routers
 from jax_moe_comm._parts.routers import Choices
 from jax_moe_comm._transports.xla import rounds
@@ -24,6 +27,10 @@ from jax_moe_comm._transports.xla import rounds
 Array = jax.Array
 Arrays = Mapping[str, Any]
 Results = tuple[Array, Stats, Details]
+
+# With chunks, a layer keeps no rows of the routed experts. This name is for its other products.
+_DENSE = "moe_dense"
+_KEEPS_NO_CHUNK = jax.checkpoint_policies.save_only_these_names(names.ROUTE, _DENSE)
 
 
 # With jit, an eager call compiles once, and equal layers of a model are traced once.
@@ -80,11 +87,28 @@ def _on_one_device(
     is_real: Array,
     choices: Choices | None,
 ) -> Results:
+    # Padding may hold NaNs, which would reach the gradients of the weights. The checkpoint keeps a
+    # flag for each token, where JAX would keep one for each value.
+    tokens = jax.checkpoint(jnp.where, prevent_cse=False)(is_real[:, None], tokens, 0)
+    run: Callable[..., Results] = functools.partial(_of_masked_tokens, layer, specs)
+    if layer.kind and not layer.grouped_matmul and layer.capacity_factor is None:
+        policy = keeping_little(layer.axes.group.size) if layer.chunks == 1 else _KEEPS_NO_CHUNK
+        run = jax.checkpoint(run, policy=policy)
+    return run(stored, tokens, is_real, choices)
+
+
+def _of_masked_tokens(
+    layer: Definition,
+    specs: Arrays,
+    stored: Arrays,
+    tokens: Array,
+    is_real: Array,
+    choices: Choices | None,
+) -> Results:
     axes, group, table, dtype = layer.axes, layer.axes.group, layer.table, tokens.dtype
-    # Padding may hold NaNs, which would reach the gradients of the weights.
-    tokens = jnp.where(is_real[:, None], tokens, 0)
     if layer.router:
-        choices = routers.choose(layer.router, stored, tokens, layer.top_k, layer.normalize_top_k)
+        options = layer.top_k, layer.normalize_top_k, _keeps_logits(layer)
+        choices = routers.choose(layer.router, stored, tokens, *options)
     assert choices is not None
     ids = jnp.where(is_real[:, None], choices.expert_ids, -1)
     if "S" in layer.sizes:
@@ -121,11 +145,12 @@ def _on_one_device(
     # JAX add those up for each token, and not for each of its k rows.
     tokens = sharding.vary(tokens, axes.tensor)
     dense = {name: for_computing(name) for name in sorted(others)}
-    inputs = tokens @ dense["latent_in"] if "latent_in" in dense else tokens
+    inputs = _name_dense(tokens @ dense["latent_in"]) if "latent_in" in dense else tokens
     y, usage = _in_chunks(layer, through_experts, inputs, ids, choices.weights)
-    y = y @ dense["latent_out"] if "latent_out" in dense else y
+    y = _name_dense(y) @ dense["latent_out"] if "latent_out" in dense else y
     if layer.shared_experts:
-        y += jnp.where(is_real[:, None], experts.apply_shared(layer.shared_kind, dense, tokens), 0)
+        shared = experts.apply_shared(layer.shared_kind, dense, tokens, _name_dense)
+        y += jnp.where(is_real[:, None], shared, 0)
     if axes.tensor:
         y = lax.psum(y, axes.tensor)
 
@@ -135,6 +160,16 @@ def _on_one_device(
             expert_load=add_by_expert(no_load, stored["slot_experts"], usage.expert_load)
         )
     return y, *summarize(axes, choices, is_real, usage)
+
+
+def _keeps_logits(layer: Definition) -> bool:
+    """Whether they are under a tenth of a token and its pre-activations in 16 bits."""
+    inner = layer.sizes.get("F", 0) // layer.axes.size(layer.axes.tensor)
+    return 20 * layer.sizes["E"] <= layer.sizes["H"] + 2 * layer.top_k * inner
+
+
+def _name_dense(products: Any) -> Any:
+    return names.name_hidden(names.name_matrices(products, _DENSE))
 
 
 def _gathered(axes: MeshAxes, spec: P, part: Array) -> Array:

@@ -2,40 +2,24 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_moe_comm._base import checks, sharding
-from jax_moe_comm._base.compat import varying_axes
 from jax_moe_comm._base.wires import check_wire
 from jax_moe_comm._group import Group
-from jax_moe_comm._layer import local_experts
+from jax_moe_comm._layer import fused, local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
+from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerExpert, Ragged
+from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._ops.dispatch import checked_ids
 from jax_moe_comm._parts.experts import ExpertKind, SwiGLU, routed_weights
 from jax_moe_comm._route import Route
 
 Array = jax.Array
-
-
-class Usage(NamedTuple):
-    """How one call of `routed_experts` used the experts.
-
-    Attributes:
-      expert_load: `[E]`, the whole group's choices of each expert, before drops.
-      dropped: `[1]`, this rank's choices that found no room, or whose id was E or more.
-      rows: `[1]`, the rows that this rank's experts got, borrowed experts included.
-    """
-
-    expert_load: Array
-    dropped: Array
-    rows: Array
-
-
-jax.export.register_namedtuple_serialization(Usage, serialized_name="jax_moe_comm.Usage")
 
 
 def routed_experts(
@@ -75,7 +59,7 @@ def routed_experts(
       An array like `x` with each token's weighted sum, and the `Usage`.
     """
     check_group("ep", ep)
-    ep._team_for("routed_experts")
+    team = ep._team_for("routed_experts")
     capacity_factor = checked_options(experts, capacity_factor, wire)
     weight_inputs = checks.boolean("weight_inputs", weight_inputs)
     x, ids, weights = _checked_choices(ep, x, expert_ids, weights)
@@ -85,17 +69,16 @@ def routed_experts(
     if not len(x):  # The compiler of jax 0.11 can crash on the gradient of an empty matmul.
         counts = (jnp.zeros(size, jnp.int32) for size in (num_experts, 1, 1))
         return sharding.vary_alike((jnp.zeros_like(x), Usage(*counts)), ep.axis_names)
-    if isinstance(experts, ExpertKind):
-        axes = varying_axes(x) | varying_axes(ids) | set(ep.axis_names)
-        params = {
-            name: sharding.vary_before_rounding(weight, axes, x.dtype).astype(x.dtype)
-            for name, weight in params.items()
-        }
+    balances = capacity_factor is None and _is_worth_balancing(ep.size, x, ids, params)
+    if isinstance(experts, ExpertKind) and capacity_factor is None:
+        options = {"balances": balances, "weight_inputs": weight_inputs}
+        return fused.through_experts(ep, experts, x, ids, weights, params, wire=wire, **options)
 
-    spare_experts = None
+    load = None
     capacity: dict[str, Any] = {"capacity_factor": capacity_factor}
-    if capacity_factor is None and _is_worth_balancing(ep.size, x, ids, params):
-        ids, spare_experts = ep.balance(ids, num_experts=num_experts)
+    if balances:
+        ids, spare_experts, load = balance(team, ids, num_experts)
+        params = local_experts.joined_with_borrowed(ep, params, spare_experts)
         slots, capacity = 2 * num_experts, {"capacity": ids.size}
     elif capacity_factor is None:  # Any rank may get every choice, since ids may repeat.
         capacity = {"capacity": ep.size * ids.size}
@@ -103,32 +86,17 @@ def routed_experts(
         _dispatch, ep, x, ids, weights if weight_inputs else None, slots, wire
     )
 
-    if not isinstance(experts, ExpertKind):
-        if spare_experts is not None:
-            params = local_experts.joined_with_borrowed(ep, params, spare_experts)
+    if isinstance(experts, ExpertKind):
+        rows, route = dispatch(PerExpert(**capacity))
+        y = local_experts.batched(experts, local_experts.rounded_like(rows, params), rows)
+    else:
         rows, route = dispatch(Ragged(**capacity))
         result = experts(params, rows, route.group_sizes)
         y = checks.result_like("experts", result, rows.shape, f"rows {rows.shape}").astype(x.dtype)
-    elif capacity_factor is None:
-        apply = local_experts.borrow_and_bind(ep, experts, params, spare_experts)
-        rows, route = dispatch(Ragged(**capacity, zero_padding=False))
-        y = apply(rows, route.group_sizes)
-    else:
-        rows, route = dispatch(PerExpert(**capacity))
-        y = local_experts.batched(experts, params, rows)
     output = ep.combine(y, route, None if weight_inputs else weights, wire=wire)
-
-    load = route.expert_load
-    if spare_experts is not None:
-        own, lent = load.reshape(ep.size, 2, own_slots).swapaxes(0, 1).reshape(2, -1)
-        load = add_by_expert(own, spare_experts, lent)
+    load = route.expert_load if load is None else load
     rank_rows = route.expert_counts.sum(keepdims=True, dtype=jnp.int32)
     return output, Usage(load, route.dropped + route.invalid, rank_rows)
-
-
-def add_by_expert(totals: Array, slot_experts: Array, slot_counts: Array) -> Array:
-    """Adds each slot's count to that of its expert. Empty slots hold a negative expert."""
-    return totals.at[slot_experts].add(slot_counts, mode="drop", wrap_negative_indices=False)
 
 
 def _dispatch(

@@ -9,7 +9,8 @@ from jax import lax
 
 from jax_moe_comm._base.sharding import vary
 from jax_moe_comm._layer.mesh import MeshAxes
-from jax_moe_comm._layer.routed import Usage
+from jax_moe_comm._layer.usage import Usage
+from jax_moe_comm._ops.names import name_route
 from jax_moe_comm._parts.routers import Choices
 
 Array = jax.Array
@@ -66,7 +67,8 @@ def summarize(
         usage = lax.pmax(usage, axes.tensor)
 
     def total(own: Array) -> Array:
-        return lax.psum(vary(own, axes.batch), axes.batch)
+        # Under the layer's checkpoint, the name spares the backward pass this collective.
+        return name_route(lax.psum(vary(own, axes.batch), axes.batch))
 
     # Every rank knows the load of its whole group, so only the first reports it.
     load = total(jnp.where(lax.axis_index(axes.group.axis_names) == 0, usage.expert_load, 0))

@@ -35,35 +35,11 @@ def grouped_matmul(
         along G but not copied. An empty group's weights may hold anything.
       group_sizes: `[G]` integers. A negative size counts as 0, and groups are cut off at row M.
       shared_sms: beside the calls of a `Group(overlap=True)`, pass that group's `num_sms`. The
-        kernels for Hopper, which otherwise hold every SM until they end, then give that many up to
-        a call that is waiting, up to half of the GPU. It changes no result.
+        CUDA kernels, which otherwise hold every SM until they end, then give that many up to a
+        call that is waiting, up to half of the GPU. It changes no result.
 
     Returns:
       `[M, N]`, with zeros past the last group, in the common dtype of `rows` and `weights`.
-    """
-    options = {"zero_unused_rows": True, "zero_empty_spares": True}
-    return projections(rows, [weights], group_sizes, shared_sms=shared_sms, **options)[0]
-
-
-def projections(
-    rows: Array,
-    members: Sequence[Weights],
-    group_sizes: Array,
-    *,
-    zero_unused_rows: bool,
-    zero_empty_spares: bool,
-    shared_sms: int = 0,
-) -> list[Array]:
-    """`grouped_matmul` of the same rows by several weights, whose shapes must agree.
-
-    The gradient of `rows` is summed over the projections inside one kernel.
-
-    Args:
-      members: for each projection, the array or arrays of its weights.
-      zero_unused_rows: if False, the rows past the last group may hold anything, in the results
-        and in the gradient of `rows`.
-      zero_empty_spares: if False, the gradient of each projection's last member may hold anything
-        in its empty groups.
     """
     rows = checks.array("rows", rows)
     checks.floating("rows", rows)
@@ -72,11 +48,8 @@ def projections(
             f"rows must have shape [M, K] with M at most {checks.MAX_ROWS}, but has shape "
             f"{rows.shape}"
         )
-    weights = [_checked_members(each, rows.shape[1]) for each in members]
-    shapes = [[member.shape for member in each] for each in weights]
-    if not shapes or any(other != shapes[0] for other in shapes):
-        raise ValueError(f"projections must be weights of the same shapes, but have {shapes}")
-    counts = [len(member) for member in weights[0]]
+    members = _checked_members(weights, rows.shape[1])
+    counts = [len(member) for member in members]
     sizes = checks.int32_array("group_sizes", group_sizes)
     if sizes.shape != (sum(counts),):
         raise ValueError(
@@ -85,29 +58,24 @@ def projections(
         )
 
     # Kernels cannot take an array of no groups.
-    kept = [member for member, count in enumerate(counts) if count] or [0]
+    kept = [member for member in members if len(member)] or members[:1]
     product = Product(
         result="outputs",
         rows=rows.shape[0],
         input_width=rows.shape[1],
-        output_width=weights[0][0].shape[2],
-        members=tuple(counts[member] for member in kept),
-        projections=len(weights),
-        zero_unused_rows=zero_unused_rows,
-        zero_empty_spares=zero_empty_spares or not counts[-1],
+        output_width=members[0].shape[2],
+        members=tuple(map(len, kept)),
         precision=default_matmul_precision(),
         shared_sms=checks.integer("shared_sms", shared_sms, 0),
     )
-    dtype = _common_dtype(rows, jax.tree.leaves(weights))
-    operands = [rows, *(each[member] for each in weights for member in kept)]
-    return _project(product, dtype, sizes, *operands)
+    return _project(product, _common_dtype(rows, members), sizes, rows, *kept)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _project(product: Product, dtype: Any, sizes: Array, *operands: Array) -> list[Array]:
+def _project(product: Product, dtype: Any, sizes: Array, *operands: Array) -> Array:
     arrays = [sizes, *(detach_if_empty(operand).astype(dtype) for operand in operands)]
     sizes, *arrays = vary_alike([with_explicit_spec(array) for array in arrays], ())
-    return compute(product, sizes, product.split(arrays))
+    return compute(product, sizes, product.split(arrays))[0]
 
 
 def _checked_members(weights: Any, width: int) -> list[Array]:

@@ -31,3 +31,16 @@ def keep_rows(values: Array, start: Array | int, end: Array, others: Array | Non
 
 def dot_options(product: Product, dtype: Any) -> dict[str, Any]:
     return {"precision": product.precision, "preferred_element_type": sum_dtype(dtype)}
+
+
+def zero_unused(rows: Array, group_sizes: Array) -> Array:
+    return keep_rows(rows, 0, group_sizes.sum(dtype=jnp.int32))
+
+
+def row_biases(biases: Array, group_sizes: Array, rows: int) -> Array:
+    """The bias of each row's group."""
+    ends, row = lax.cumsum(group_sizes)[None], lax.iota(jnp.int32, rows)[:, None]
+    # The gradient of a gather would add with atomics, in no fixed order and in 16 bits.
+    is_own = ((row >= ends - group_sizes[None]) & (row < ends)).astype(biases.dtype)
+    # The gradients of unused rows may be NaN, and the mask keeps them out of the matmul.
+    return zero_unused(jnp.dot(is_own, biases, precision=lax.Precision.HIGHEST), group_sizes)

@@ -3,20 +3,20 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import PartitionSpec
+from jax.interpreters import ad, mlir, xla
 
-from jax_moe_comm._base.compat import lowering_device, without_varying
-from jax_moe_comm._base.sharding import fully_manual, vary_alike
+from jax_moe_comm._base.compat import without_varying
+from jax_moe_comm._base.sharding import fully_manual
 from jax_moe_comm._matmul import selection
 from jax_moe_comm._matmul.product import KINDS, Implementation, Kind, Product
+from jax_moe_comm._ops.primitive import batch_in_a_loop, typed_like
 
 Array = jax.Array
 
@@ -31,9 +31,8 @@ def compute(product: Product, sizes: Array, arrays: dict[Kind, list[Array]]) -> 
 
 
 def _abstract_eval(sizes: Any, first: Any, *others: Any, product: Product) -> list[Any]:
-    whole = first.sharding.update(spec=PartitionSpec())
     shapes = product.shapes(product.result)
-    return [first.update(shape=shape, weak_type=False, sharding=whole) for shape in shapes]
+    return [typed_like(first, jax.ShapeDtypeStruct(shape, first.dtype)) for shape in shapes]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, product: Product) -> Any:
@@ -57,21 +56,6 @@ def _transpose(cotangents: Sequence[Any], sizes: Array, *operands: Any, product:
     return [None, *(result if ad.is_undefined_primal(x) else None for x, result in pairs)]
 
 
-def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, product: Product) -> Any:
-    operands = vary_alike(operands, ())  # A batch that is split over mesh axes varies over them.
-
-    def bind(slices: dict[int, Array]) -> list[Array]:
-        arguments = (slices.get(i, operand) for i, operand in enumerate(operands))
-        return grouped_matmul_p.bind(*arguments, product=product)
-
-    batched = {i: jnp.moveaxis(operands[i], d, 0) for i, d in enumerate(dims) if d is not None}
-    if not batched:
-        results = bind({})
-        return results, [None] * len(results)
-    results = lax.map(bind, batched)
-    return results, [0] * len(results)
-
-
 def _run(chosen: Implementation, product: Product, sizes: Array, *operands: Array) -> list[Array]:
     if not math.prod((product.rows, product.input_width, product.output_width, product.groups)):
         return [jnp.zeros(shape, operands[-1].dtype) for shape in product.shapes(product.result)]
@@ -89,11 +73,15 @@ def _run(chosen: Implementation, product: Product, sizes: Array, *operands: Arra
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, product: Product) -> Any:
-    device, dtype = lowering_device(context), context.avals_in[-1].dtype
-    chosen = selection.choose(platform, device, product, dtype)
-    run = fully_manual(functools.partial(_run, chosen, product))
+    dtype = context.avals_in[-1].dtype
+    run = functools.partial(_run, selection.choose(platform, context, dtype), product)
+    return lower_on_each_device(run, dtype, context, *operands)
 
-    # All operands vary alike, so kernels and loops need not say how their values vary.
+
+def lower_on_each_device(run: Callable[..., Any], dtype: Any, context: Any, *operands: Any) -> Any:
+    """Lowers a computation in `dtype` whose operands all vary alike."""
+
+    # Kernels and loops then need not say how their values vary.
     def invariant(avals: Sequence[Any]) -> list[Any]:
         return [without_varying(aval, aval.sharding.mesh.axis_names) for aval in avals]
 
@@ -102,13 +90,18 @@ def _lower(platform: str | None, context: Any, *operands: Any, product: Product)
     )
     # Kernels index with int32, and in 64-bit mode Python's integers would become int64.
     with jax.enable_x64(dtype == jnp.float64):
-        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+        return mlir.lower_fun(fully_manual(run), multiple_results=True)(context, *operands)
+
+
+def register_lowerings(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule` takes the platform first, which is None for all but CPUs and GPUs."""
+    for platform in (None, "cpu", "cuda", "rocm"):
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
 
 
 grouped_matmul_p.def_impl(functools.partial(xla.apply_primitive, grouped_matmul_p))
 grouped_matmul_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[grouped_matmul_p] = _jvp
 ad.primitive_transposes[grouped_matmul_p] = _transpose
-batching.fancy_primitive_batchers[grouped_matmul_p] = _batch
-for _platform in (None, "cpu", "cuda", "rocm"):
-    mlir.register_lowering(grouped_matmul_p, functools.partial(_lower, _platform), _platform)
+batch_in_a_loop(grouped_matmul_p)
+register_lowerings(grouped_matmul_p, _lower)

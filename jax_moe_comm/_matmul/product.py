@@ -30,10 +30,9 @@ class Product:
     Attributes:
       result: the kind that is computed.
       members: how many groups each member of the weights holds.
-      zero_unused_rows: if False, a result's rows past the last group may hold anything.
-      zero_empty_spares: if False, so may a result's empty groups in the last member.
       precision: JAX's default matmul precision where the call was traced.
       shared_sms: how many SMs a persistent kernel gives up whenever another kernel waits for them.
+      expected_rows: about how many rows are in use, or None for all. It affects only the speed.
     """
 
     result: Kind
@@ -41,11 +40,10 @@ class Product:
     input_width: int
     output_width: int
     members: tuple[int, ...]
-    projections: int
-    zero_unused_rows: bool
-    zero_empty_spares: bool
     precision: str | None
     shared_sms: int
+    projections: int = 1
+    expected_rows: int | None = None
 
     @property
     def groups(self) -> int:

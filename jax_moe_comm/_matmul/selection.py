@@ -1,52 +1,69 @@
-"""Which implementation a device and a shape get."""
+"""Which implementation a device and a dtype get."""
 
+import functools
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
 
-from jax_moe_comm._matmul.product import Implementation, Product
+from jax_moe_comm._base.compat import is_compile_only, is_exporting, lowering_device
+from jax_moe_comm._base.constants import MatmulKernels
+from jax_moe_comm._base.errors import CommError
+from jax_moe_comm._matmul import cuda
+from jax_moe_comm._matmul.product import Implementation
 from jax_moe_comm._matmul.ragged_dot import RaggedDot
-from jax_moe_comm._matmul.tile_loop import TileLoop, UsedTileLoop
+from jax_moe_comm._matmul.tile_loop import TileLoop
+from jax_moe_comm._runtime import devices
+from jax_moe_comm._runtime.native import library
 
-_HOPPER, _BLACKWELL = 9, 10
-_KERNEL_DTYPES = jnp.bfloat16, jnp.float16
-_KERNEL_WIDTH = 64
+_LOOP = "a loop of dense matmuls"
 
 
-def choose(platform: str | None, device: Any, product: Product, dtype: Any) -> Implementation:
-    """`platform` is None for all but CPUs and GPUs. `device` may be the host's, in an export."""
+def choose(platform: str | None, context: Any, dtype: Any) -> Implementation:
+    """For a lowering rule. `platform` is None for all but CPUs and GPUs."""
     if platform is None:
         return RaggedDot()
-    if platform == "cpu":
-        return UsedTileLoop()
-    is_odd = product.input_width % _KERNEL_WIDTH or product.output_width % _KERNEL_WIDTH
-    if platform == "cuda" and dtype in _KERNEL_DTYPES and not is_odd:
-        # Importing Pallas is slow, so only those who run its kernels do.
-        if _generation(device) == _HOPPER:
-            from jax_moe_comm._matmul.hopper import Hopper
-
-            return Hopper(device.core_count)
-        if _generation(device) == _BLACKWELL:
-            from jax_moe_comm._matmul.blackwell import Blackwell
-
-            return Blackwell()
+    if dtype != jnp.float64 and takes_kernels(platform, context):
+        return cuda.Kernels()
     return TileLoop()
+
+
+def takes_kernels(platform: str | None, context: Any, beside_kernels: bool = False) -> bool:
+    """`beside_kernels` says that the program needs the CUDA library anyway, for its exchanges."""
+    if platform != "cuda":
+        return False
+    device = lowering_device(context)
+    if device.platform != "gpu":  # Nothing is known of the machine that will run an export.
+        return beside_kernels or not is_exporting(context)
+    if obstacle := _obstacle(device):
+        warnings.warn(
+            f"jax_moe_comm's grouped matmul is {_LOOP} here, which is slow, because {obstacle}",
+            stacklevel=1,
+        )
+    return not obstacle
 
 
 def describe(device: Any) -> str:
     """Says in a line what `grouped_matmul` runs on `device`."""
-    if device.platform not in ("cpu", "gpu"):
-        return "lax.ragged_dot"
-    loop = "a loop of dense matmuls"
-    return {
-        _HOPPER: "Mosaic GPU kernels for Hopper (bfloat16 or float16, K and N multiples of "
-        f"{_KERNEL_WIDTH}), otherwise {loop}",
-        _BLACKWELL: "JAX's Mosaic GPU kernel for Blackwell (bfloat16 or float16, sizes that are "
-        f"multiples of 256), otherwise and for the weights' gradient {loop}",
-    }.get(_generation(device), loop)
+    if device.platform != "gpu":
+        return _LOOP if device.platform == "cpu" else "lax.ragged_dot"
+    if obstacle := _obstacle(device):
+        return f"{_LOOP}, because {obstacle}"
+    has_wgmma = library().prepare_kernels(device.local_hardware_id)
+    if has_wgmma and cuda.wanted_kernels() == MatmulKernels.FASTEST:
+        return "CUDA kernels: wgmma for bfloat16 and float16, and mma.sync for float32"
+    return "CUDA kernels with mma.sync"
 
 
-def _generation(device: Any) -> int:
-    """The major compute capability of an NVIDIA GPU, and 0 for any other device."""
-    major = getattr(device, "compute_capability", "").partition(".")[0]
-    return int(major) if major.isdigit() else 0
+@functools.cache
+def _obstacle(device: Any) -> str | None:
+    """Why the kernels cannot run on a GPU. If they can, they are loaded and known to XLA."""
+    try:
+        devices.require_cuda(device)
+        native = library()
+        if not is_compile_only(device):
+            devices.describe(device)  # This checks the driver.
+            native.prepare_kernels(device.local_hardware_id)
+    except (CommError, RuntimeError) as error:
+        return str(error)
+    return None

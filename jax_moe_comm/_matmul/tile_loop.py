@@ -18,8 +18,9 @@ from jax_moe_comm._matmul.product import Product
 Array = jax.Array
 State = TypeVar("State")
 
-# A tile with fewer rows takes no less time, which goes to reading its weights.
-_MIN_TILE_ROWS = 128
+# A tile with fewer rows takes no less time, which goes to reading its weights. One with more would
+# make small groups pay for rows that they do not have.
+_TILE_ROWS = 128
 
 
 class _Tile(NamedTuple):
@@ -33,12 +34,12 @@ class _Tile(NamedTuple):
 
 
 class TileLoop:
-    """For GPUs. Its length is static, as XLA would have the host wait for a count on the device."""
+    """Unused rows and empty groups take no steps. On a GPU, the host waits for each step."""
 
     def multiply(
         self, product: Product, sizes: Array, rows: list[Array], weights: list[list[Array]]
     ) -> Array:
-        height = self._height(product)
+        height = min(product.rows, _TILE_ROWS)
         dtype, options = rows[0].dtype, dot_options(product, rows[0].dtype)
         stored = self._stored_dtype(dtype)
 
@@ -61,7 +62,7 @@ class TileLoop:
     def weights_gradient(
         self, product: Product, sizes: Array, inputs: Array, outputs: Array
     ) -> list[Array]:
-        height = self._height(product)
+        height = min(product.rows, _TILE_ROWS)
         dtype, options = inputs.dtype, dot_options(product, inputs.dtype)
         stored = self._stored_dtype(dtype)
 
@@ -96,37 +97,15 @@ class TileLoop:
         return matrix[0]
 
     def _slice(self, values: Array, start: Array, count: int) -> Array:
-        return lax.dynamic_slice_in_dim(values, start, count)
-
-    def _stored_dtype(self, dtype: Any) -> Any:
-        return dtype
-
-    def _height(self, product: Product) -> int:
-        # With half the mean group, the unused parts of the tiles add half to the arithmetic.
-        multiple = max(1, product.rows // (2 * product.groups * _MIN_TILE_ROWS))
-        return min(product.rows, multiple * _MIN_TILE_ROWS)
-
-    def _loop(self, step: Callable[[State, _Tile], State], state: State, tiles: _Tile) -> State:
-        return lax.scan(lambda state, tile: (step(state, tile), None), state, tiles)[0]
-
-
-class UsedTileLoop(TileLoop):
-    """For CPUs, where a loop may end at any count. Unused rows and empty groups take no steps."""
-
-    def _slice(self, values: Array, start: Array, count: int) -> Array:
         # Without the barrier, XLA would move the view out of the loop, where it is a whole copy.
         values, start = lax.optimization_barrier((values, start))
         bits = values.view(self._stored_dtype(values.dtype))
-        return super()._slice(bits, start, count).view(values.dtype)
+        return lax.dynamic_slice_in_dim(bits, start, count).view(values.dtype)
 
     def _stored_dtype(self, dtype: Any) -> Any:
         """To read or write a slice of these floats, XLA may widen the whole array in each step."""
         bits = jax.dtypes.itemsize_bits(dtype)
         return jnp.dtype(f"uint{bits}") if dtype == jnp.bfloat16 or bits == 8 else dtype
-
-    def _height(self, product: Product) -> int:
-        # A height that grew with the rows would make each group pay for the unused ones.
-        return min(product.rows, _MIN_TILE_ROWS)
 
     def _loop(self, step: Callable[[State, _Tile], State], state: State, tiles: _Tile) -> State:
         def visit(number: Array, state: State) -> State:

@@ -15,7 +15,10 @@ from jax_moe_comm._transports import cuda, xla
 Array = jax.Array
 
 
-def balance(team: Team, expert_ids: Any, num_experts: Any, spare_slots: Any) -> tuple[Array, Array]:
+def balance(
+    team: Team, expert_ids: Any, num_experts: Any, spare_slots: Any = None
+) -> tuple[Array, Array, Array]:
+    """Returns the slots' ids, the spare slots' experts and each expert's load."""
     experts = checks.integer("num_experts", num_experts, 1, checks.MAX_EXPERTS)
     ids = sharding.vary(checked_ids(expert_ids, team.size), team.axes)
     own = local_experts(experts, team.size)
@@ -31,7 +34,7 @@ def balance(team: Team, expert_ids: Any, num_experts: Any, spare_slots: Any) -> 
     route, _ = dispatch_rows(Path(team, layout, collective="balance"), experts, ids, [], ())
     loads = ids, route._rows, route.expert_load
     slot_ids, spare_experts = name_route(choose_slots_p.bind(*loads, team=team, spare_slots=spares))
-    return slot_ids, spare_experts
+    return slot_ids, spare_experts, name_route(route.expert_load)
 
 
 # The primitive, which needs no peer: `ids, rows, expert_load -> slot_ids, spare_experts`.

@@ -6,7 +6,6 @@ import jax
 from jax.interpreters import ad
 
 from jax_moe_comm._base import sharding
-from jax_moe_comm._ops.names import name_rows
 from jax_moe_comm._ops.primitive import Shapes, Values, define
 from jax_moe_comm._plan import Team
 from jax_moe_comm._transports import cuda
@@ -26,7 +25,7 @@ def lend(team: Team, weights: Array, spare_experts: Array) -> tuple[Array, Array
     """
     matrix = sharding.with_explicit_spec(weights).reshape(len(weights), -1)
     own, borrowed = _lend(team, *sharding.vary_alike((spare_experts, matrix), team.axes))
-    return own.reshape(weights.shape), name_rows(borrowed).reshape(-1, *weights.shape[1:])
+    return own.reshape(weights.shape), borrowed.reshape(-1, *weights.shape[1:])
 
 
 def _lend(team: Team, spare_experts: Array, own: Array) -> list[Array]:

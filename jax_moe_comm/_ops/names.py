@@ -1,4 +1,4 @@
-"""The names under which a `jax.checkpoint` policy can save what crossed between ranks."""
+"""The names under which a `jax.checkpoint` policy can save what is costly to have again."""
 
 from typing import TypeVar
 
@@ -10,25 +10,32 @@ from jax_moe_comm._base.compat import make_names_transposable
 
 Tree = TypeVar("Tree")
 
+ROUTE, ROWS, HIDDEN, OUTPUT = "moe_route", "moe_rows", "moe_hidden", "moe_output"
+
 make_names_transposable()
 
 
 def name_route(tree: Tree) -> Tree:
     """For routes, placements, counts and tables of slices."""
-    return checkpoint_name(tree, "moe_route")
+    return checkpoint_name(tree, ROUTE)
 
 
 def name_rows(tree: Tree) -> Tree:
     """For rows that arrive."""
-    return _name_matrices(tree, "moe_rows")
+    return name_matrices(tree, ROWS)
+
+
+def name_hidden(tree: Tree) -> Tree:
+    """For the experts' pre-activations."""
+    return name_matrices(tree, HIDDEN)
 
 
 def name_output(tree: Tree) -> Tree:
     """For rows that come back along a route."""
-    return _name_matrices(tree, "moe_output")
+    return name_matrices(tree, OUTPUT)
 
 
-def _name_matrices(tree: Tree, name: str) -> Tree:
+def name_matrices(tree: Tree, name: str) -> Tree:
     """Leaves out floats of 8 bits or less, which are then sent again instead of saved.
 
     JAX rounds a float that it saves as if its format had infinities. Most of these have none, so

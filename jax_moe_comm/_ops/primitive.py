@@ -37,13 +37,8 @@ def define(
     primitive.multiple_results = True
 
     def abstract_eval(first: Any, *rest: Any, **params: Any) -> list[Any]:
-        whole = first.sharding.update(spec=PartitionSpec())
         return [
-            retype(
-                first.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole),
-                **params,
-            )
-            for like in shapes(first, *rest, **params)
+            retype(typed_like(first, like), **params) for like in shapes(first, *rest, **params)
         ]
 
     def lowered(*operands: Array, **params: Any) -> list[Array]:
@@ -55,6 +50,17 @@ def define(
         _batch, primitive, row_operands
     )
     return primitive
+
+
+def typed_like(operand: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """The type of a result that varies as `operand` does, and is whole over the open axes."""
+    whole = operand.sharding.update(spec=PartitionSpec())
+    return operand.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole)
+
+
+def batch_in_a_loop(primitive: Primitive) -> None:
+    rule = functools.partial(_batch, primitive, lambda **params: slice(0))
+    batching.fancy_primitive_batchers[primitive] = rule
 
 
 def _batch(

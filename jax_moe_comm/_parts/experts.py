@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jax_moe_comm._base import checks
+from jax_moe_comm._base.constants import ActivationKind
+from jax_moe_comm._ops.names import name_hidden
 from jax_moe_comm._parts.weights import EXPERTS, FSDP, TENSOR, Weight
 
 Array = jax.Array
 # Multiplies the same rows by each of the named matrices.
 Multiply = Callable[[Array, Sequence[str]], list[Array]]
+# Activation in ffi/mma/calls.h.
+Activation = tuple[ActivationKind, float, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,9 @@ class SwiGLU:
 
     def _activate(self, gate: Array, up: Array) -> Array:
         return jax.nn.silu(gate) * up
+
+    def _in_kernels(self) -> Activation:
+        return ActivationKind.SWIGLU, 0, 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +55,9 @@ class ClampedSwiGLU:
         gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (up + 1)
 
+    def _in_kernels(self) -> Activation:
+        return ActivationKind.CLAMPED_SWIGLU, self.limit, self.alpha
+
 
 @dataclasses.dataclass(frozen=True)
 class SquaredReLU:
@@ -58,6 +68,9 @@ class SquaredReLU:
 
     def _activate(self, up: Array) -> Array:
         return jnp.square(jax.nn.relu(up))
+
+    def _in_kernels(self) -> Activation:
+        return ActivationKind.SQUARED_RELU, 0, 0
 
 
 ExpertKind = SwiGLU | ClampedSwiGLU | SquaredReLU
@@ -106,8 +119,14 @@ def _weights_of_one(kind: ExpertKind, outer: str, inner: str) -> dict[str, Weigh
     return weights
 
 
-def apply(kind: ExpertKind, multiply: Multiply, bias: Callable[[str], Array], rows: Array) -> Array:
-    """`bias(name)` gives what that weight adds to each row."""
+def apply(
+    kind: ExpertKind,
+    multiply: Multiply,
+    bias: Callable[[str], Array],
+    rows: Array,
+    mark: Callable[[Any], Any] = name_hidden,
+) -> Array:
+    """`bias(name)` gives what that weight adds to each row. `mark` names the pre-activations."""
 
     def project(rows: Array, names: Sequence[str]) -> list[Array]:
         products = multiply(rows, names)
@@ -115,14 +134,18 @@ def apply(kind: ExpertKind, multiply: Multiply, bias: Callable[[str], Array], ro
             return products
         return [y + bias(f"{name}_bias") for name, y in zip(names, products, strict=True)]
 
-    return project(kind._activate(*project(rows, kind._inputs)), ["down"])[0]
+    return project(kind._activate(*mark(project(rows, kind._inputs))), ["down"])[0]
 
 
-def apply_shared(kind: ExpertKind, weights: Mapping[str, Array], tokens: Array) -> Array:
+def apply_shared(
+    kind: ExpertKind, weights: Mapping[str, Array], tokens: Array, mark: Callable[[Any], Any]
+) -> Array:
+    """`mark` names the products that the backward pass needs, for a checkpoint policy."""
+
     def multiply(rows: Array, names: Sequence[str]) -> list[Array]:
         return [rows @ weights[f"shared_{name}"] for name in names]
 
-    output = apply(kind, multiply, lambda name: weights[f"shared_{name}"][None], tokens)
+    output = apply(kind, multiply, lambda name: weights[f"shared_{name}"][None], tokens, mark)
     if "shared_router" in weights:
-        output *= jax.nn.sigmoid(tokens @ weights["shared_router"])
+        output = mark(output) * jax.nn.sigmoid(mark(tokens @ weights["shared_router"]))
     return output

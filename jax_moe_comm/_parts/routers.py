@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_moe_comm._base import checks
+from jax_moe_comm._ops.names import name_route
 from jax_moe_comm._parts.weights import Weight
 
 Array = jax.Array
@@ -90,9 +91,16 @@ def weights_of(router: Router) -> dict[str, Weight]:
 
 
 def choose(
-    router: Router, weights: Mapping[str, Array], tokens: Array, top_k: int, normalize: bool
+    router: Router,
+    weights: Mapping[str, Array],
+    tokens: Array,
+    top_k: int,
+    normalize: bool,
+    names_logits: bool = False,
 ) -> Choices:
+    """The ids count as part of the route for a checkpoint policy, and so may the logits."""
     logits = _logits(tokens, weights["router"])
+    logits = name_route(logits) if names_logits else logits
     if router.logit_bias:
         logits += weights["router_bias"].astype(jnp.float32)[None]
     scores = _SCORES[router.score](logits)
@@ -105,7 +113,7 @@ def choose(
     merits = lax.stop_gradient(merits)
     if limits_groups:
         merits = _within_best_groups(router, merits)
-    expert_ids = lax.top_k(merits, top_k)[1]
+    expert_ids = name_route(lax.top_k(merits, top_k)[1])
 
     chosen = jnp.take_along_axis(scores, expert_ids, 1, mode="promise_in_bounds")
     chosen = _normalized(chosen) if normalize else chosen

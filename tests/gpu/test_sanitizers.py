@@ -12,8 +12,11 @@ import pytest
 import jax_moe_comm as moe
 
 import rigs
+import test_experts
+import test_grouped_matmul
 from cases import assert_same, draw, draw_ids, run
 from mixed import draw_step, flags_with, mixed_calls
+from rigs.one_gpu import gpu_process
 
 TOOLS = ["memcheck", "racecheck", "synccheck"]
 # Findings are printed as they come. A worker that dies as it exits leaves no summary.
@@ -86,3 +89,21 @@ def test_the_kernels_are_clean(own_rig, tmp_path, tool):
     for log in logs:
         assert re.fullmatch(CLEAN, log), log[:6000]
     jax.tree.map(assert_same, results, expected)
+
+
+def check_matmuls_and_experts():
+    test_grouped_matmul.check(test_grouped_matmul.Case(300, 136, 264, (2, 1)))
+    for kind, dtype in {"clamped": "bfloat16", "relu": "float32"}.items():
+        test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), kind, dtype))
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_the_experts_kernels_are_clean(gpu, tmp_path, tool):
+    flags = flags_with("--xla_gpu_enable_command_buffer=")
+    # Outside XLA's pool, each array is an allocation of its own, whose bounds the tool knows.
+    settings = {"XLA_FLAGS": flags, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    with gpu_process(1, sanitizer(tool, tmp_path), **settings) as run:
+        for kernels in ("fastest", "mma_sync"):
+            run(kernels, check_matmuls_and_experts)
+    (log,) = (log.read_text() for log in tmp_path.glob("*.log"))
+    assert re.fullmatch(CLEAN, log), log[:6000]

@@ -249,6 +249,13 @@ def test_vmap_over_a_mesh_axis(tokens):
     assert_close(results[1][0], dense(jax.device_get(params), x))
     jax.tree.map(assert_close, results, with_gradients(plain, params, x))
 
+    gradient = jax.grad(lambda x: jnp.sin(call(params, x)[0]).sum())
+    by_example = [
+        jax.device_get(quick_jit(jax.vmap(gradient, spmd_axis_name=name))(x))
+        for name in ("data", None)
+    ]
+    assert_close(*by_example)
+
 
 def test_it_needs_no_flax():
     code = """

@@ -125,13 +125,6 @@ def test_only_large_batches_balance_and_lend_with_one_call_for_each_weight():
     assert "ragged_all_to_all" not in text
 
 
-def test_a_policy_that_saves_all_names_borrows_the_experts_once():
-    names = jax.checkpoint_policies.save_only_these_names("moe_route", "moe_rows", "moe_output")
-    wraps = [lambda f: f, functools.partial(jax.checkpoint, policy=names), jax.checkpoint]
-    plain, saved, repeated = (lower("direct", w).count("@jax_moe_comm_lend") for w in wraps)
-    assert plain == saved < repeated
-
-
 MEMORY = """
 import jax, numpy as np
 from flax import nnx

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jax_moe_comm._layer.local_experts import row_biases
+from jax_moe_comm._matmul.groups import row_biases
 from jax_moe_comm.nnx import ClampedSwiGLU, MoE, Router, SharedExperts, SquaredReLU
 
 import layer_oracle
@@ -101,7 +101,7 @@ def test_it_matches_a_dense_layer(rig, name):
 def test_the_gradient_of_an_unused_row_reaches_no_bias():
     """Only the GPU's matmul leaves such rows unwritten, so here the NaN is put in by hand."""
     sizes = np.int32([2, 1])
-    _, pull_back = jax.vjp(lambda b: row_biases({"b": b}, sizes, 4, "b"), jnp.ones((2, 1)))
+    _, pull_back = jax.vjp(lambda b: row_biases(b, sizes, 4), jnp.ones((2, 1)))
     assert pull_back(np.float32([[1], [2], [4], [np.nan]]))[0].tolist() == [[3], [4]]
 
 

@@ -19,10 +19,12 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._matmul import projections, selection
+from jax_moe_comm._matmul import selection
 from jax_moe_comm._matmul.groups import group_bounds
+from jax_moe_comm._matmul.primitive import compute
+from jax_moe_comm._matmul.product import Product
 from jax_moe_comm._matmul.ragged_dot import RaggedDot
-from jax_moe_comm._matmul.tile_loop import TileLoop, UsedTileLoop
+from jax_moe_comm._matmul.tile_loop import TileLoop
 
 INT32 = np.iinfo(np.int32)
 
@@ -35,7 +37,7 @@ class Case:
     members: tuple
     dtype: str = "bfloat16"
     projections: int = 1
-    zeroes: bool = True
+    shared_sms: int = 0
 
     def draw_sizes(self, rng):
         groups = sum(self.members)
@@ -76,10 +78,12 @@ def check(case):
     def run(rows, weights, cotangents, sizes):
         def project(rows, weights):
             members = [tuple(jnp.split(w, np.cumsum(case.members)[:-1])) for w in weights]
-            if case.projections == 1 and case.zeroes:
-                return moe.grouped_matmul(rows, members[0], sizes)[None]
-            options = {"zero_unused_rows": case.zeroes, "zero_empty_spares": case.zeroes}
-            return jnp.stack(projections(rows, members, sizes, **options))
+            if case.projections == 1:
+                return moe.grouped_matmul(rows, members[0], sizes, shared_sms=case.shared_sms)[None]
+            arrays = {"inputs": [rows], "weights": [w for w in jax.tree.leaves(members) if len(w)]}
+            shape = case.rows, case.depth, case.columns, tuple(filter(None, case.members))
+            product = Product("outputs", *shape, None, case.shared_sms, case.projections)
+            return jnp.stack(compute(product, sizes, arrays))
 
         results, pull_back = jax.vjp(project, rows, list(weights))
         d_rows, d_weights = pull_back(cotangents)
@@ -100,10 +104,7 @@ def check(case):
         with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
             got = run(*(x.astype(case.dtype) for x in operands), sizes.astype(np.int32))
         assert [x.dtype for x in got] == [case.dtype] * 3
-        results, d_rows, d_weights = got = [np.array(x, np.float32) for x in got]
-        if not case.zeroes:
-            is_spare = np.arange(groups) >= groups - case.members[-1]
-            results[:, used:] = d_rows[used:] = d_weights[:, is_empty & is_spare] = 0
+        got = [np.array(x, np.float32) for x in got]
         expected = oracle(*operands, sizes)
         for name, a, b in zip(("results", "d_rows", "d_weights"), got, expected, strict=True):
             rounded = b.astype(case.dtype).astype(np.float32)
@@ -120,10 +121,10 @@ def patched(module, name, value):
     jax.clear_caches()
 
 
-@pytest.fixture(params=[UsedTileLoop, TileLoop, RaggedDot], ids=["cpu", "gpu loop", "tpu"])
+@pytest.fixture(params=[TileLoop, RaggedDot], ids=["cpu", "tpu"])
 def implementation(request):
-    """The implementations for other devices run on a CPU too."""
-    with patched(selection, "UsedTileLoop", request.param):
+    """The implementation for TPUs runs on a CPU too."""
+    with patched(selection, "TileLoop", request.param):
         yield
 
 
@@ -135,7 +136,6 @@ cases = st.builds(
     members=st.sampled_from([(3, 2), (1,), (7,), (2, 0, 4), (0, 3), (2, 0)]),
     dtype=st.sampled_from(["bfloat16", "float16", "float32"]),
     projections=st.integers(1, 2),
-    zeroes=st.booleans(),
 )
 
 
@@ -151,6 +151,10 @@ def test_groups_of_many_tiles_match_numpy(implementation):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_nan_or_infinity_stays_in_its_group(dtype):
+    check_nans_and_infinities(dtype)
+
+
+def check_nans_and_infinities(dtype):
     # Groups start inside other groups' tiles, and the last tile reaches back over two of them.
     rng, sizes = np.random.default_rng(0), np.int32([5, 140, 0, 2, 30])
     shapes = (180, 4), (1, 5, 4, 3), (1, 180, 3)

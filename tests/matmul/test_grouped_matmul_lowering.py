@@ -5,109 +5,92 @@ import re
 import types
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._matmul import describe, primitive
+from jax_moe_comm._matmul import describe, selection
 
 from test_grouped_matmul import gradients, patched
 
 
-def gpu_like(capability):
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability, core_count=132)
-
-
-def lower(capability, members, dtype="bfloat16", platform="cuda", depth=64, **options):
+def traced(members, dtype="bfloat16", depth=64):
     mesh = AbstractMesh((2,), ("ep",), axis_types=(AxisType.Auto,))
-    matmul = jax.shard_map(
-        functools.partial(moe.grouped_matmul, **options),
-        mesh=mesh,
-        in_specs=(P("ep"), P(), P()),
-        out_specs=P("ep"),
-    )
+    specs = {"in_specs": (P("ep"), P(), P()), "out_specs": P("ep")}
     like = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, P()))
     weights = tuple(like((groups, depth, 256), dtype) for groups in members)
-    traced = jax.jit(gradients(matmul)).trace(
-        like((512, depth), dtype), weights, like((sum(members),), "int32")
+    program = jax.jit(gradients(jax.shard_map(moe.grouped_matmul, mesh=mesh, **specs)))
+    return program, (like((512, depth), dtype), weights, like((sum(members),), "int32"))
+
+
+def lower(members, dtype="bfloat16", platform="cuda", depth=64):
+    program, operands = traced(members, dtype, depth)
+    return program.trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+
+
+def kernels_and_loops(text):
+    return text.count("@jax_moe_comm_grouped_matmul"), text.count("stablehlo.while")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("depth", [64, 8, 776])
+def test_a_gpu_gets_three_kernels_and_no_copy_of_the_weights(dtype, depth):
+    text = lower((2, 3, 1), dtype, depth=depth)
+    assert kernels_and_loops(text) == (3, 0)
+    assert not re.search(
+        rf"stablehlo\.(pad|slice|concatenate|transpose|convert).*x{depth}x256x", text
     )
-    with patched(primitive, "lowering_device", lambda _: gpu_like(capability)):
-        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_hopper_gets_three_kernels_and_no_copy_of_the_weights():
-    text = lower("9.0", (2, 3))
-    assert text.count("@mosaic_gpu") == 3
-    makers = re.findall(r"= \"?stablehlo\.(\w+).*x64x256xbf16>\)?$", text, re.MULTILINE)
-    assert set(makers) == {"custom_call"}
-    assert "Hopper" in describe(gpu_like("9.0"))
+@pytest.mark.parametrize(("dtype", "depth"), [("bfloat16", 7), ("float8_e4m3fn", 64)])
+def test_odd_widths_and_narrow_floats_get_the_kernels_too(dtype, depth):
+    assert kernels_and_loops(lower((2,), dtype, depth=depth)) == (3, 0)
 
 
-def test_the_product_and_both_gradients_share_up_to_half_of_the_sms():
-    from jax_moe_comm._matmul import hopper
-
-    shared = []
-
-    def record(*arguments):
-        shared.append((grid := hopper.pipeline.Grid(*arguments)).shared)
-        return grid
-
-    with patched(hopper, "Grid", record):
-        lower("9.0", (2,), shared_sms=100)
-    assert shared == [66] * 3
+def test_float64_and_other_makers_gpus_get_loops():
+    assert kernels_and_loops(lower((2, 3), platform="rocm")) == (0, 3)
+    with jax.enable_x64(True):
+        assert kernels_and_loops(lower((2, 3), "float64")) == (0, 3)
 
 
-def test_blackwell_gets_the_kernel_of_jax(monkeypatch):
-    # That kernel asks the local devices, and Mosaic GPU the default one, which are CPUs here.
-    monkeypatch.setattr(jax, "local_devices", lambda: [gpu_like("10.0")])
-    monkeypatch.setattr(
-        "jax.experimental.mosaic.gpu.core._infer_arch", lambda: (10, 0), raising=False
-    )
-    monkeypatch.setattr(
-        "jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (10, 0), raising=False
-    )
-    text = lower("10.0", (2, 3), depth=256)
-    assert (text.count("@mosaic_gpu"), text.count("stablehlo.while")) == (4, 1)
-    assert "Blackwell" in describe(gpu_like("10.0"))
+def test_an_export_from_a_machine_with_no_gpu_needs_no_custom_call():
+    program, operands = traced((2, 3))
+    exported = jax.export.export(program, platforms=["cuda"])(*operands)
+    assert kernels_and_loops(exported.mlir_module()) == (0, 3)
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "platform"),
-    [("9.0", "float32", "cuda"), ("8.0", "bfloat16", "cuda"), ("gfx942", "bfloat16", "rocm")],
-)
-def test_other_gpus_and_dtypes_get_loops(capability, dtype, platform):
-    text = lower(capability, (2, 3), dtype, platform)
-    assert (text.count("@mosaic_gpu"), text.count("stablehlo.while")) == (0, 3)
-    assert describe(gpu_like(capability)).endswith("a loop of dense matmuls")
+def test_a_gpu_without_the_kernels_says_why_it_is_slow():
+    class Gpu:
+        platform, device_kind = "gpu", "a GPU"
+        client = types.SimpleNamespace(runtime_type="", platform_version="rocm")
+
+    reason = "a loop of dense matmuls.*because it needs NVIDIA GPUs"
+    with patched(selection, "lowering_device", lambda _: Gpu), pytest.warns(match=reason):
+        assert kernels_and_loops(lower((2,))) == (0, 3)
+    assert re.match(reason, describe(Gpu))
+
+
+def test_the_environment_chooses_the_kernels(monkeypatch):
+    for name, kernels in {"": "0", "mma_sync": "1"}.items():
+        monkeypatch.setenv("JAX_MOE_COMM_MATMUL", name)
+        jax.clear_caches()
+        assert re.findall(r"kernels = (\d)", lower((2,))) == [kernels] * 3
+    monkeypatch.setenv("JAX_MOE_COMM_MATMUL", "wmma")
+    jax.clear_caches()
+    with pytest.raises(ValueError, match=r"JAX_MOE_COMM_MATMUL must be one of .* but is 'wmma'"):
+        lower((2,))
 
 
 def test_tpus_get_ragged_dot():
-    assert "ragged_dot" in lower("", (2, 3), platform="tpu")
+    assert "ragged_dot" in lower((2, 3), platform="tpu")
     assert describe(types.SimpleNamespace(platform="tpu")) == "lax.ragged_dot"
 
 
 def test_cpus_get_loops():
-    assert lower("", (2, 3), platform="cpu").count("stablehlo.while") == 3
+    assert lower((2, 3), platform="cpu").count("stablehlo.while") == 3
     assert describe(jax.devices()[0]) == "a loop of dense matmuls"
-
-
-@pytest.mark.parametrize(
-    ("shared", "nanoseconds"), [(0, 250_000), (5, 0), (5, 250_000), (6, 10**6)]
-)
-def test_a_grid_gives_each_place_in_each_wave_to_one_block(shared, nanoseconds):
-    from jax_moe_comm._matmul.hopper.pipeline import Grid
-
-    grid, waves = Grid(12, shared, nanoseconds), 23
-    owners = np.zeros((waves, 12), int)
-    for block in range(grid.blocks):
-        place, first_wave, stride = map(int, grid.share_of(jnp.int32(block)))
-        owners[first_wave::stride, place] += 1
-        # Only the blocks of the shared SMs, which start last, leave before the kernel ends.
-        assert stride == (1 if block < 12 - shared else grid.turns)
-    assert (owners == 1).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])

@@ -17,6 +17,7 @@ ORDER = [
     "_group",
     "_matmul",
     "_parts",
+    "_experts",
     "_checkpoints",
     "_layer",
     "__init__",

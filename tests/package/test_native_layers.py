@@ -8,7 +8,7 @@ import pytest
 import rigs
 
 FFI = rigs.ROOT / "ffi"
-LAYERS = ["base", "comm", "sched", "route", "rows", "algos", "runtime", "xla"]
+LAYERS = ["base", "comm", "sched", "route", "rows", "mma", "algos", "runtime", "xla"]
 SOURCES = {path.relative_to(FFI): path.read_text() for path in FFI.rglob("*.*")}
 GENERATOR = runpy.run_path(str(rigs.ROOT / "tools" / "generate_constants.py"))
 
@@ -20,12 +20,14 @@ def test_each_layer_includes_only_those_before_it():
         assert included <= set(LAYERS[: LAYERS.index(path.parts[0]) + 1]), path
 
 
-def test_only_comm_orders_memory():
+def test_only_comm_orders_memory_between_blocks():
     ordering = re.compile(
         r"\b(load|store)_(relaxed|acquire|release)|fence_(sc|release|proxy)|memory_order"
         r"|__threadfence|\.(relaxed|acquire|release|volatile)\."
     )
-    layers = {path.parts[0] for path, text in SOURCES.items() if ordering.search(text)}
+    within_a_block = "fence_proxy_async(ptx::space_shared)"
+    texts = {path: text.replace(within_a_block, "") for path, text in SOURCES.items()}
+    layers = {path.parts[0] for path, text in texts.items() if ordering.search(text)}
     assert layers == {"comm"}
 
 

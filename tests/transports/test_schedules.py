@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._matmul.hopper import pipeline
+from jax_moe_comm._matmul import selection
 from jax_moe_comm._transports.cuda import overlap
 
 from test_grouped_matmul import patched
@@ -88,7 +88,7 @@ def schedule(lowered):
                 calls.append((name_of_call(line), under_way.setdefault(start[1], [])))
             elif done := re.search(r"-done\(%([\w.-]+)\)", line):
                 under_way.pop(done[1], None)
-            elif matmul := re.search(r'custom_call_target="_*(cublas|mosaic)', line):
+            elif matmul := re.search(r'custom_call_target="\w*?(cublas|grouped_matmul)', line):
                 for beside in under_way.values():
                     beside.append(matmul[1])
     others = "".join(body for name, body in bodies.items() if name not in wrapped)
@@ -137,24 +137,20 @@ def test_grouped_matmuls_that_share_sms_go_between_each_start_and_done(mesh):
         trip = ep.combine(*ep.dispatch(x, ids, num_experts=EXPERTS))
         return trip, matmul(matmul(x, w[None]), w[None])
 
-    assert schedule(lower(mesh, program)) == [("dispatch", ["mosaic"]), ("combine", ["mosaic"])]
+    with patched(selection, "_obstacle", lambda _: None):  # This install may have no kernels.
+        calls = schedule(lower(mesh, program))
+    assert calls == [("dispatch", ["grouped_matmul"]), ("combine", ["grouped_matmul"])]
 
 
 @pytest.mark.parametrize(("options", "expected"), [({}, 0), ({"shared_sms": 20}, 20)])
 def test_only_its_own_argument_makes_a_grouped_matmul_share_sms(mesh, options, expected):
-    shared, launch = [], pipeline.Kernel.launch
-
-    def record(kernel, *arguments):
-        shared.append(kernel._grid.shared)
-        return launch(kernel, *arguments)
-
     def program(ep, x, ids, w):
         before = moe.grouped_matmul(x, w[None, :, :128], ids[0, :1], **options)
         return moe.grouped_matmul(ep.all_to_all(before), w[None, :128], ids[0, :1], **options)
 
-    with patched(pipeline.Kernel, "launch", record):
-        lower(mesh, program)
-    assert shared == [expected] * 2
+    with patched(selection, "_obstacle", lambda _: None):
+        shared = re.findall(r"shared_sms = (\d+)", lower(mesh, program).as_text())
+    assert shared == [str(expected)] * 2
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,12 @@ def combine(path: Path, placement: Placement, y: Array, weights: Array | None, w
     tokens, top_k = placement.ranks.shape
     layout, is_collective = path.layout, path.collective is not None
     duplicates = constants.expects_duplicates(top_k, layout.kind, layout.groups, is_collective)
-    stages = constants.stages_sums(duplicates, WIRES.index(wire))
-    staged_rows = stages * constants.staging_rows(top_k, path.team.size)
-    token_bytes = staged_rows * (rows.packed_row_bytes or rows.row_bytes)
+    staged_rows = constants.stages_sums(duplicates, WIRES.index(wire)) * constants.staging_rows(
+        top_k, path.team.size
+    )
+    token_bytes = constants.staged_token_bytes(
+        rows.row_bytes, rows.data.shape[1], WIRES.index(wire), staged_rows
+    )
     shared = [rows.data] if weights is None else [rows.data, weights]
     (out,) = _call(
         "combine",

@@ -1,5 +1,6 @@
 """The custom call behind every exchange between ranks."""
 
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -46,17 +47,14 @@ def custom_call(
       fields: the formats of the rows that it moves.
       moved_rows: about how many of each, from which an overlapping call's time is estimated.
       shared: the operands that peers read on `direct`.
-      staged: the sizes of the areas that it needs in scratch memory on `direct`.
+      staged: for each of `fields`, the scratch memory that it needs on `direct`.
       base: an array whose buffer the first result takes over.
       collective: as in `Path`.
       **attributes: the handler's own.
     """
     transport = team.transport
-    sizes = [operand.size * operand.dtype.itemsize for operand in shared]
-    areas = [*staged, *(size for size in sizes if size <= _LARGEST_COPIED_BYTES)]
     is_direct = transport == "direct"
-    # It is never empty, since the handler tells ranks that share a GPU apart by its address.
-    scratch_bytes = 1 + is_direct * sum(area + constants.SCRATCH_ALIGNMENT for area in areas)
+    *area_starts, scratch_bytes = _scratch_layout(staged, shared) if is_direct else (0, 0)
     call = {
         "group": np.int64(team.key),
         "transport": np.int64(constants.Transport["DIRECT" if is_direct else "STREAM"]),
@@ -65,10 +63,12 @@ def custom_call(
     }
     # An attribute cannot be empty.
     formats = np.array([value for field in fields for value in field.format()] or [0], np.int64)
+    attributes["scratch_areas"] = np.array(area_starts, np.int64)
     position = _position_p.bind()
     if overlaps := team.overlap_sms > 0:
         position = overlap.announce(team, position)
-    scratch = jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)
+    # It is never empty, since the handler tells ranks that share a GPU apart by its address.
+    scratch = jax.ShapeDtypeStruct((max(scratch_bytes, 1),), np.uint8)
     arrays = [*operands, *([] if base is None else [base])]
     ffi_call = jax.ffi.ffi_call(
         target_name(transport, name + _handler_variant(team)),
@@ -90,6 +90,20 @@ def custom_call(
         results = lax.optimization_barrier(run(position, *lax.optimization_barrier(arrays)))
     # JAX takes a custom call's results to be alike on all ranks, which a loop's carry is not.
     return vary(list(results), varying_axes(operands[0]))
+
+
+def _scratch_layout(staged: Sequence[int], shared: list[Array]) -> list[int]:
+    """Where each field's area starts, where the room for copies does, and where that ends.
+
+    This alone lays out the scratch memory. The handler only checks that what it stores fits.
+    """
+
+    def aligned(size: int) -> int:
+        return size + -size % constants.SCRATCH_ALIGNMENT
+
+    sizes = (operand.size * operand.dtype.itemsize for operand in shared)
+    copies = sum(aligned(size) for size in sizes if size <= _LARGEST_COPIED_BYTES)
+    return list(itertools.accumulate([*map(aligned, staged), copies], initial=0))
 
 
 def _handler_variant(team: Team) -> str:

@@ -1,0 +1,108 @@
+// The experts' work on one rank, free of XLA and Python. None of it involves a peer.
+//
+// Matrices start at multiples of 16 bytes, and their widths are multiples of kMatmulWidthMultiple.
+// No size is 0. Sums are in float32 and in a fixed order, so every run gives the same bits.
+#pragma once
+
+#include "base/constants.h"
+
+namespace moe::mma {
+
+constexpr int kMostProjections = 2;
+
+// A function of one projection, or of two, which are then the gate and up.
+struct Activation {
+  ActivationKind kind;
+  float limit;  // Only the clamped kind has these two.
+  float alpha;
+};
+
+// One of three kinds of array, computed from the other two for each group of consecutive rows:
+//
+//     outputs[p] = inputs @ weights[p]
+//     inputs     = the sum over p of outputs[p] @ weights[p].T
+//     weights[p] = inputs.T @ outputs[p]
+//
+// `p` counts projections of the same inputs. Pointers that a call has no use for are null.
+struct GroupedMatmul {
+  // The weights of some consecutive groups.
+  struct Member {
+    int groups;
+    char* weights[kMostProjections];  // [groups, input_width, output_width]
+  };
+
+  MatmulResult result;
+  FloatType type;
+  int rows;
+  int input_width;
+  int output_width;
+  int projections;
+  // On the device, for the groups of all members. Negative ones count as 0, and groups are cut off
+  // at the last row.
+  const int32_t* group_sizes;
+  char* inputs;  // [rows, input_width]
+  std::vector<Member> members;
+  char* outputs[kMostProjections];  // [rows, output_width]
+
+  // With one of these [rows], that operand has `tokens` rows, and row r is read at its index r.
+  // An index that is no token's gives zeros.
+  const int32_t* input_tokens;
+  const int32_t* output_tokens;
+  int tokens;
+
+  // When outputs are computed, each gains its group's bias. With an activation, that of the rounded
+  // outputs is stored too, and they themselves may be left out.
+  const char* biases[kMostProjections];  // [groups, output_width]
+  Activation activation;
+  char* activated;  // [rows, output_width]
+
+  // When inputs are computed with an activation, the product g is the gradient of a =
+  // activation(hidden) for a row of weight 1. It is not stored. With s for the row's weight:
+  //
+  //     inputs = s * a     hidden_gradients = the gradient of hidden, from s * g     dots = g . a
+  char* hidden[kMostProjections];            // [rows, input_width]
+  const float* row_weights;                  // [rows]
+  char* hidden_gradients[kMostProjections];  // [rows, input_width]
+  float* dots;  // [ceil(input_width / kChunkColumns), rows]: a part of the sum for each chunk
+
+  bool zeroes_unused_rows;   // Otherwise the rows past the last group are not written,
+  bool zeroes_empty_spares;  // and the last member's empty groups.
+  bool allows_tf32;
+  int expected_rows;  // About how many rows are in use, which decides the size of the tiles.
+  int shared_sms;     // So many SMs are given up whenever another kernel waits for them.
+  MatmulKernels kernels;
+  int32_t* tile_counter;  // Scratch memory for one integer.
+};
+
+// Gives each choice a row, in the order of (group, token, choice). An id that is no group's, or a
+// choice that finds no room, gets none.
+struct SortChoices {
+  int tokens;
+  int top_k;
+  int groups;  // At most kMaxExperts.
+  int rows;
+  const int32_t* ids;    // [tokens, top_k]
+  int32_t* group_sizes;  // [groups]
+  int32_t* choice_rows;  // [tokens, top_k]; -1 for none
+  int32_t* row_choices;  // [rows], as flat indices of `ids`; -1 for unused rows
+  int32_t* row_tokens;   // [rows]; -1 for unused rows
+};
+
+// Adds up each token's rows in the order of its choices, as a rank does in `combine`.
+struct SumByToken {
+  FloatType type;
+  int tokens;
+  int top_k;
+  int rows;
+  int width;
+  const char* terms;           // [rows, width]
+  const int32_t* choice_rows;  // [tokens, top_k]; anything but a row stands for none
+  const float* weights;        // [tokens, top_k], or null for ones
+  char* sums;                  // [tokens, width]
+};
+
+void launch(const GroupedMatmul& matmul, cudaStream_t stream);
+void launch(const SortChoices& sort, cudaStream_t stream);
+void launch(const SumByToken& sum, cudaStream_t stream);
+
+}  // namespace moe::mma

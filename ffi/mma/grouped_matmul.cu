@@ -1,0 +1,170 @@
+// The host's half of a grouped matmul: the size of its tiles, its grid and its kernel.
+#include <cmath>
+
+#include "mma/problem.h"
+
+namespace moe::mma {
+namespace {
+
+constexpr int kSmallestSharedBytes = 99 * 1024;
+// An SM of an H100 loads a chunk in about this time, and a step takes as long as its loads.
+constexpr double kChunkNs = 140;
+// From this time on, clearing a counter for the tiles costs less than an uneven end would.
+constexpr double kCountedNs = 50'000;
+
+struct Tiling {
+  int row_chunks;
+  int column_chunks;
+  double tiles;
+  double nanoseconds;
+};
+
+// In a graph, a memset between two kernels takes 3 us longer than this.
+__global__ void clear(int32_t* counter) { *counter = 0; }
+
+int count_groups(const GroupedMatmul& matmul) {
+  int groups = 0;
+  for (const auto& member : matmul.members) groups += member.groups;
+  return groups;
+}
+
+// With two projections in the result, a tile has the same columns of both.
+int projections_in_result(const GroupedMatmul& matmul) {
+  return matmul.result == MatmulResult::kInputs ? 1 : matmul.projections;
+}
+
+int result_chunks(const GroupedMatmul& matmul) {
+  int width = matmul.result == MatmulResult::kInputs ? matmul.input_width : matmul.output_width;
+  return projections_in_result(matmul) * ceil_div(width, kChunkColumns);
+}
+
+// The sizes of the groups are on the device, so this takes `rows` to be spread over them at random.
+Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int column_chunks,
+                int sms) {
+  double groups = count_groups(matmul), tile_rows = row_chunks * kChunkLines;
+  double used_groups = groups * -std::expm1(-rows / groups), tiles_down, depth;
+  if (matmul.result == MatmulResult::kWeights) {
+    tiles_down = used_groups * std::ceil(matmul.input_width / tile_rows);
+    depth = rows / used_groups;
+  } else {
+    tiles_down = std::max(used_groups, rows / tile_rows + (groups > 1 ? used_groups / 2 : 0));
+    depth = matmul.result == MatmulResult::kOutputs ? matmul.input_width
+                                                    : matmul.projections * matmul.output_width;
+  }
+  int across = ceil_div(result_chunks(matmul), column_chunks);
+  double tiles = tiles_down * across;
+  double steps =
+      std::ceil(depth / (matmul.type == FloatType::kFloat32 ? kDepth<float> : kDepth<__half>));
+  // The last tile across may be narrower, which counts only where others fill the time it leaves.
+  double mean_chunks = row_chunks + double(result_chunks(matmul)) / across;
+  double chunks = row_chunks + column_chunks + (std::ceil(tiles / sms) - 1) * mean_chunks;
+  return {row_chunks, column_chunks, tiles, chunks * steps * kChunkNs};
+}
+
+// Large tiles load the least for their arithmetic, but small ones may keep more SMs busy.
+Tiling choose_tiling(const GroupedMatmul& matmul, int sms) {
+  int rows = std::clamp(matmul.expected_rows, 1, matmul.rows), unit = projections_in_result(matmul);
+  bool is_low =
+      matmul.result == MatmulResult::kWeights
+          ? matmul.input_width <= kChunkLines
+          : rows <= kChunkLines || rows <= int64_t(count_groups(matmul)) * kChunkLines / 4;
+  int row_chunks = is_low ? 1 : kMostRowChunks;
+  Tiling best{0, 0, 0, INFINITY};
+  for (int chunks = std::min(kMostColumnChunks, result_chunks(matmul)); chunks > 0;
+       chunks -= unit) {
+    Tiling tiling = estimate(matmul, rows, row_chunks, chunks, sms);
+    if (tiling.nanoseconds < best.nanoseconds) best = tiling;
+  }
+  return best;
+}
+
+// All but the weights and the schedule.
+Problem describe(const GroupedMatmul& matmul) {
+  Problem problem{};
+  problem.group_sizes = matmul.group_sizes;
+  problem.rows = matmul.rows;
+  problem.input_width = matmul.input_width;
+  problem.output_width = matmul.output_width;
+  problem.projections = matmul.projections;
+  problem.row_tokens = matmul.input_tokens ? matmul.input_tokens : matmul.output_tokens;
+  problem.tokens = matmul.tokens;
+  problem.gathers_right = matmul.result == MatmulResult::kWeights && matmul.output_tokens;
+  problem.gathers_left = problem.row_tokens && !problem.gathers_right;
+  problem.activation = matmul.activation;
+  problem.row_weights = matmul.row_weights;
+  problem.dots = matmul.dots;
+  problem.allows_tf32 = matmul.allows_tf32;
+  problem.result_chunks = result_chunks(matmul);
+
+  auto rows_of = [&](char* data, int width, bool is_gathered = false) {
+    return Matrices{data, 1, is_gathered ? matmul.tokens : matmul.rows, width};
+  };
+  problem.arrays[kInputs] = rows_of(matmul.inputs, matmul.input_width, matmul.input_tokens);
+  problem.arrays[kActivated] = rows_of(matmul.activated, matmul.output_width);
+  for (int i = 0; i < kMostProjections; ++i) {
+    problem.biases[i] = matmul.biases[i];
+    problem.arrays[kOutputs + i] =
+        rows_of(matmul.outputs[i], matmul.output_width, matmul.output_tokens);
+    problem.arrays[kHidden + i] = rows_of(matmul.hidden[i], matmul.input_width);
+    problem.arrays[kHiddenGradients + i] = rows_of(matmul.hidden_gradients[i], matmul.input_width);
+  }
+  return problem;
+}
+
+// Gives the problem the members from `first` on that one launch can take.
+void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
+  problem.first_group = problem.end_group;
+  problem.second_member_group = problem.first_group + matmul.members[first].groups;
+  for (size_t i = 0; i < kMembersPerLaunch; ++i) {
+    auto member =
+        first + i < matmul.members.size() ? matmul.members[first + i] : GroupedMatmul::Member{};
+    problem.end_group += member.groups;
+    for (int projection = 0; projection < kMostProjections; ++projection) {
+      problem.arrays[kWeights + i * kMostProjections + projection] = {
+          member.weights[projection], member.groups, matmul.input_width, matmul.output_width};
+    }
+  }
+  bool is_last = first + kMembersPerLaunch >= matmul.members.size();
+  problem.zeroes_unused_rows =
+      is_last && matmul.zeroes_unused_rows && matmul.result != MatmulResult::kWeights;
+  bool skips_spares = is_last && !matmul.zeroes_empty_spares;
+  problem.zeroed_groups = problem.end_group - (skips_spares ? matmul.members.back().groups : 0);
+}
+
+}  // namespace
+
+void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
+  const PreparedDevice& device = prepare_current_device();
+  Tiling tiling = choose_tiling(matmul, device.sms);
+  Problem problem = describe(matmul);
+  problem.row_chunks = tiling.row_chunks;
+  problem.column_chunks = tiling.column_chunks;
+  problem.tiles_across = ceil_div(problem.result_chunks, tiling.column_chunks);
+  problem.stage_chunks = tiling.row_chunks + tiling.column_chunks;
+
+  // Several short blocks take turns on each shared SM. The GPU starts them as SMs become free, and
+  // a call that is waiting goes first.
+  int shared_sms = std::min(matmul.shared_sms, device.sms / 2);
+  int later_turns = std::min(tiling.nanoseconds / kTurnNs, 1e4);
+  problem.lasting_blocks = device.sms - shared_sms;
+  if (tiling.nanoseconds > kCountedNs) problem.tile_counter = matmul.tile_counter;
+  bool is_small = matmul.kernels == MatmulKernels::kMmaSyncSmall;
+  Launch launch{matmul.result, matmul.type, device.sms + shared_sms * later_turns,
+                is_small ? kSmallestSharedBytes : device.shared_bytes, stream};
+
+  auto launch_kernel = launch_with_mma_sync;
+#ifdef MOE_HAS_WGMMA
+  if (device.has_hopper_kernels && matmul.kernels == MatmulKernels::kFastest &&
+      matmul.type != FloatType::kFloat32)
+    launch_kernel = launch_with_wgmma;
+#endif
+  for (size_t first = 0; first < matmul.members.size(); first += kMembersPerLaunch) {
+    take_members(problem, matmul, first);
+    if (problem.tile_counter)
+      preloaded<clear, KernelKind::kLocal><<<1, 1, 0, stream>>>(problem.tile_counter);
+    launch_kernel(problem, launch);
+    check(cudaGetLastError(), "launching a matmul");
+  }
+}
+
+}  // namespace moe::mma

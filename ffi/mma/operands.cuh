@@ -1,0 +1,245 @@
+// Where a step's chunks lie in global memory, and how threads copy them to shared memory.
+#pragma once
+
+#include "mma/schedule.cuh"
+
+namespace moe::mma {
+
+MOE_INLINE uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// Where a line's piece of 16 bytes lies in a chunk. It is the 128-byte swizzle of TMA and wgmma,
+// which spreads a column over all banks.
+MOE_INLINE int swizzled(int line, int piece) {
+  return line * kSwizzleBytes + (piece ^ line & 7) * 16;
+}
+
+// The corner of a part of one of Problem::arrays.
+struct Corner {
+  int slot;
+  int matrix;
+  int row;
+  int column;
+  int end_row;  // Rows from this one on are not the tile's.
+};
+
+// The corner at (row, column) of the matrix of a group and a projection.
+MOE_INLINE Corner in_weights(const Problem& problem, int group, int projection, int row,
+                             int column) {
+  bool is_second = group >= problem.second_member_group;
+  return {kWeights + is_second * kMostProjections + projection,
+          group - (is_second ? problem.second_member_group : problem.first_group), row, column,
+          problem.input_width};
+}
+
+// A chunk of a tile's columns.
+struct ColumnChunk {
+  int projection;
+  int column;
+
+  __device__ ColumnChunk(const Tile& tile, int chunk, int projections)
+      : projection(chunk & projections - 1),
+        column(tile.column + (chunk >> projections - 1) * kChunkColumns) {}
+};
+
+template <class Element, MatmulResult kResult>
+struct Step {
+  const Problem& problem;
+  const Tile& tile;
+  int projection = 0;  // The inputs are a sum over the projections.
+  int depth;
+
+  __device__ Step(const Problem& problem, const Tile& tile, int step)
+      : problem(problem), tile(tile), depth(step * kDepth<Element>) {
+    if (kResult == MatmulResult::kInputs && depth >= problem.output_width) {
+      projection = 1;
+      depth -= tile.steps / 2 * kDepth<Element>;
+    }
+  }
+
+  __device__ Corner left(int chunk) const {
+    int across = tile.row + chunk * kChunkLines;
+    if (kResult == MatmulResult::kWeights)
+      return {kInputs, 0, tile.group_start + depth, across, tile.group_end};
+    int slot = kResult == MatmulResult::kOutputs ? kInputs : kOutputs + projection;
+    return {slot, 0, across, depth, tile.group_end};
+  }
+
+  __device__ Corner right(int chunk) const {
+    if (kResult == MatmulResult::kInputs)
+      return in_weights(problem, tile.group, projection, tile.column + chunk * kChunkColumns,
+                        depth);
+    ColumnChunk own(tile, chunk, problem.projections);
+    if (kResult == MatmulResult::kOutputs)
+      return in_weights(problem, tile.group, own.projection, depth, own.column);
+    return {kOutputs + own.projection, 0, tile.group_start + depth, own.column, tile.group_end};
+  }
+};
+
+// Has the compiler compute `value` here: neither again at each use, which would delay a warp that
+// copies, nor once before a loop, which would take a register throughout.
+MOE_INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Copies chunks with cp.async, which unlike TMA can gather rows, and can stop at a group's end.
+// Whatever lies outside the group or the array becomes zero. All of `kCopyThreads` threads call it,
+// and eight neighbours copy a line.
+template <class Element, MatmulResult kResult, int kCopyThreads>
+class Copier {
+ public:
+  using OwnStep = Step<Element, kResult>;
+
+  // `first_tokens` are from load_tokens().
+  __device__ Copier(const Problem& problem, const Tile& tile, int first_tokens)
+      : problem_(problem), tile_(tile), next_tokens_(first_tokens) {
+    if constexpr (!kGivesWeights) {
+      take_next_tokens();
+#pragma unroll
+      for (int chunk = 0; chunk < kMostRowChunks; ++chunk) {
+        Corner corner = OwnStep(problem, tile, 0).left(chunk);
+        left_rows_[chunk] = rows_of<true>(corner, problem.gathers_left, chunk);
+      }
+    }
+  }
+
+  // This lane's share of the tokens that are gathered from a step on.
+  __device__ static int load_tokens(const Problem& problem, const Tile& tile, int first_step = 0) {
+    if (!problem.row_tokens) return 0;
+    constexpr int kHeight = kChunkRows<!kGivesWeights>;
+    unsigned lane = lane_id(), part = first_step + lane / kLinesPerPart;
+    unsigned line =
+        threadIdx.x % kCopyThreads / 32 * 4 + lane % 4 + lane % kLinesPerPart / 4 * kLinesPerPass;
+    unsigned row = (kGivesWeights ? tile.group_start : tile.row) + part * kHeight + line % kHeight;
+    return row < unsigned(tile.group_end) ? problem.row_tokens[row] : -1;
+  }
+
+  // Comes before the copies of each step, in order.
+  __device__ void begin(int step) {
+    if (!kGivesWeights || (part_ = step % kParts) != 0) return;
+    // Loads return in order, so this one must not queue behind the copies that precede its use.
+    take_next_tokens();
+    next_tokens_ = load_tokens(problem_, tile_, step + kParts);
+  }
+
+  __device__ void copy_left(const OwnStep& step, uint32_t to, bool gathers) const {
+    if constexpr (kGivesWeights) {
+      Corner corner = step.left(0);
+      copy<false, kMostRowChunks>(to, kChunkBytes, tile_.row_chunks(), corner,
+                                  rows_of<false>(corner, gathers, part_));
+    } else {
+      copy<true, 1>(to, 0, 1, step.left(0), left_rows_[0]);
+      if (tile_.row_chunks() > 1)
+        copy<true, 1>(to + kChunkBytes, 0, 1, step.left(1), left_rows_[1]);
+    }
+  }
+
+  __device__ void copy_right(const OwnStep& step, uint32_t to, bool gathers) const {
+    if constexpr (kIsRightKMajor<kResult>) {
+#pragma unroll
+      for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
+        if (chunk >= tile_.chunks) break;
+        Corner corner = step.right(chunk);
+        corner.row = opaque(corner.row);  // There are no registers to keep these addresses in.
+        copy<true, 1>(to + chunk * kChunkBytes, 0, 1, corner, rows_of<true>(corner, false, 0));
+      }
+    } else {
+      Rows rows = rows_of<false>(step.right(0), kGivesWeights && gathers, part_);
+      if (gathers || problem_.projections == 1)
+        return copy<false, kMostColumnChunks>(to, kChunkBytes, tile_.chunks, step.right(0), rows);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        copy<false, kMostColumnChunks / 2>(to + i * kChunkBytes, 2 * kChunkBytes, tile_.chunks / 2,
+                                           step.right(i), rows);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kGivesWeights = kResult == MatmulResult::kWeights;
+  static constexpr int kLinesPerPass = kCopyThreads / 8;
+  static constexpr int kPasses = kChunkLines / kLinesPerPass;
+  // A warp copies four lines in a pass, so its lanes hold the tokens of several parts. Those are
+  // the chunks of a tile's rows, or consecutive steps where the rows are contracted.
+  static constexpr int kLinesPerPart = 4 * kPasses;
+  static constexpr int kParts = 32 / kLinesPerPart;
+  // A chunk of float32 that is not K-major has two halves of 32 lines, each 32 columns wide.
+  template <bool kIsKMajor>
+  static constexpr int kChunkRows = kIsKMajor ? kChunkLines : kDepth<Element>;
+
+  // The row that this thread reads in each pass, or -1.
+  struct Rows {
+    int of_pass[kPasses];
+  };
+
+  __device__ void take_next_tokens() {
+    tokens_ = next_tokens_ < problem_.tokens ? next_tokens_ : -1;
+  }
+
+  template <bool kIsKMajor>
+  __device__ Rows rows_of(const Corner& corner, bool gathers, int part) const {
+    Rows rows;
+    if (gathers) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass)
+        rows.of_pass[pass] =
+            __shfl_sync(kAllLanes, tokens_, part * kLinesPerPart + pass * 4 + thread_ / 8 % 4);
+      return rows;
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      unsigned row = thread_ / 8 + corner.row + pass * kLinesPerPass % kChunkRows<kIsKMajor>;
+      rows.of_pass[pass] = row < unsigned(corner.end_row) ? int(row) : -1;
+    }
+    return rows;
+  }
+
+  // Copies `chunks` chunks of the same rows and consecutive columns, to places `stride` apart.
+  template <bool kIsKMajor, int kMostChunks>
+  __device__ void copy(uint32_t to, int stride, int chunks, const Corner& corner,
+                       const Rows& rows) const {
+    const Matrices& array = problem_.arrays[corner.slot];
+    unsigned piece = thread_ % 8, row_bytes = array.width * sizeof(Element);
+    int column = corner.column + piece * (16 / sizeof(Element)),
+        columns_left = array.width - column;
+    const char* first =
+        array.data + uint64_t(corner.matrix) * array.height * row_bytes + column * sizeof(Element);
+    to += swizzled(thread_ / 8, piece);
+    const char* from[kPasses];
+    int columns[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      asm("mad.wide.u32 %0, %1, %2, %3;"
+          : "=l"(from[pass])
+          : "r"(rows.of_pass[pass]), "r"(row_bytes), "l"(first));
+      columns[pass] = opaque(rows.of_pass[pass] < 0 ? 0 : columns_left);
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kMostChunks; ++chunk) {
+      if (chunk > 0 && chunk >= chunks) break;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        int line = pass * kLinesPerPass;
+        int skipped = chunk * kChunkColumns + line - line % kChunkRows<kIsKMajor>;
+        asm volatile(
+            "{ .reg .pred is_zero; setp.ge.s32 is_zero, %2, %3;"
+            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, is_zero; }" ::"r"(
+                to + chunk * stride + line * kSwizzleBytes),
+            "l"(from[pass] + skipped * sizeof(Element)), "r"(skipped), "r"(columns[pass])
+            : "memory");
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Tile& tile_;
+  unsigned thread_ = opaque(threadIdx.x % kCopyThreads);
+  int next_tokens_;
+  int tokens_ = 0;
+  int part_ = 0;
+  Rows left_rows_[kMostRowChunks];  // Where the result is rows, all steps read the same.
+};
+
+}  // namespace moe::mma

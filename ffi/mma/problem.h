@@ -1,0 +1,123 @@
+// One launch of a grouped matmul, as its kernel sees it.
+//
+// A block computes one tile of the result after another, in steps along the contracted dimension.
+// A step's operands come in chunks of 64 lines of 128 bytes. The left operand has a chunk for each
+// 64 rows of the tile, and the right one for each 64 columns. With two projections in the result,
+// the chunks of the columns alternate between them, so that a thread has both the gate and up.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "base/kernels.h"
+#include "mma/calls.h"
+
+namespace moe::mma {
+
+constexpr int kChunkLines = kChunkColumns;
+constexpr int kSwizzleBytes = 128;
+constexpr int kChunkBytes = kChunkLines * kSwizzleBytes;
+constexpr int kMostRowChunks = 2;
+constexpr int kMostColumnChunks = 4;
+constexpr int kMembersPerLaunch = 2;
+// A block on a shared SM takes no further tile after this time.
+constexpr int kTurnNs = 100'000;
+
+// Indices of Problem::arrays. A projection's number is added to all but kInputs and kActivated.
+enum Slot : int {
+  kInputs,
+  kOutputs,
+  kWeights = kOutputs + kMostProjections,  // The projections of one member, and then of the next.
+  kActivated = kWeights + kMembersPerLaunch * kMostProjections,
+  kHidden,
+  kHiddenGradients = kHidden + kMostProjections,
+  kSlots = kHiddenGradients + kMostProjections,
+};
+
+struct Matrices {
+  char* data;
+  int count;
+  int height;
+  int width;
+};
+
+// Members that have the name of one in GroupedMatmul mean the same.
+struct Problem {
+  Matrices arrays[kSlots];
+  const int32_t* group_sizes;
+  int rows;
+  int input_width;
+  int output_width;
+  int projections;
+
+  // This launch has the groups from `first_group` to `end_group`, of one or two members.
+  int first_group;
+  int second_member_group;
+  int end_group;
+  int zeroed_groups;  // From this group on, an empty group's weights are not written.
+  bool zeroes_unused_rows;
+
+  const int32_t* row_tokens;
+  int tokens;
+  bool gathers_left;
+  bool gathers_right;
+
+  const char* biases[kMostProjections];
+  Activation activation;
+  const float* row_weights;
+  float* dots;
+  bool allows_tf32;
+
+  int row_chunks;     // The height of a whole tile.
+  int column_chunks;  // Its width, over all projections.
+  int result_chunks;  // The width of the result, over all projections.
+  int tiles_across;
+  int stage_chunks;  // The room for one step in shared memory.
+  int stages;
+  int32_t* tile_counter;  // If null, the blocks take the tiles in turn.
+  int lasting_blocks;     // Later blocks leave after a turn.
+};
+
+// The contracted dimension is the one that an operand's lines run along, or it is not.
+template <MatmulResult kResult>
+constexpr bool kIsLeftKMajor = kResult != MatmulResult::kWeights;
+template <MatmulResult kResult>
+constexpr bool kIsRightKMajor = kResult == MatmulResult::kInputs;
+
+// So many values are contracted in a step.
+template <class Element>
+constexpr int kDepth = kSwizzleBytes / sizeof(Element);
+
+// Calls `use(Element{})`.
+template <class Use>
+void with_element(FloatType type, Use use) {
+  if (type == FloatType::kBfloat16) return use(__nv_bfloat16{});
+  if (type == FloatType::kFloat16) return use(__half{});
+  if (type == FloatType::kFloat32) return use(float{});
+  throw std::runtime_error("the experts' kernels have no float64");
+}
+
+// Calls `use` with `result` as a compile-time constant.
+template <class Use>
+void with_result(MatmulResult result, Use use) {
+  using R = MatmulResult;
+  if (result == R::kInputs) return use(std::integral_constant<R, R::kInputs>{});
+  if (result == R::kWeights) return use(std::integral_constant<R, R::kWeights>{});
+  use(std::integral_constant<R, R::kOutputs>{});
+}
+
+struct Launch {
+  MatmulResult result;
+  FloatType type;
+  int blocks;
+  int shared_bytes;  // The most that a block may take.
+  cudaStream_t stream;
+};
+
+// Each chooses the problem's stages by itself.
+void launch_with_wgmma(Problem problem, const Launch& launch);
+void launch_with_mma_sync(Problem problem, const Launch& launch);
+
+}  // namespace moe::mma

@@ -1,0 +1,78 @@
+// Hopper's warpgroup matmul, on chunks in shared memory. libcu++ has no wrapper for it, and CuTe's
+// would make CUTLASS a requirement of every build.
+#pragma once
+
+#include "mma/strips.cuh"
+
+namespace moe::mma {
+
+constexpr int kWgmmaDepth = 16;
+
+// Describes chunks that lie one after another, from their `index`th run of kWgmmaDepth on.
+template <bool kIsKMajor>
+MOE_INLINE uint64_t wgmma_operand(uint32_t first_chunk, int index) {
+  constexpr uint64_t kBetweenChunks = kChunkBytes / 16, kBetweenEightLines = 8 * kSwizzleBytes / 16;
+  constexpr uint64_t kSwizzleOf128Bytes = 1;
+  constexpr int kRunBytes = kWgmmaDepth * (kIsKMajor ? 2 : kSwizzleBytes);
+  uint32_t low = first_chunk / 16 + (index * kRunBytes / 16 | kBetweenChunks << 16);
+  return low | kBetweenEightLines << 32 | kSwizzleOf128Bytes << 62;
+}
+
+// The sums are operands 0 and up, and an instruction's name has their number in it.
+// clang-format off
+#define MOE_SUMS_8(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
+    "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define MOE_SUMS_32(i) MOE_SUMS_8(i), MOE_SUMS_8(i + 8), MOE_SUMS_8(i + 16), MOE_SUMS_8(i + 24)
+#define MOE_TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" \
+    #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define MOE_UP_TO_30 MOE_TEN() MOE_TEN(1) MOE_TEN(2)
+#define MOE_UP_TO_60 MOE_UP_TO_30 MOE_TEN(3) MOE_TEN(4) MOE_TEN(5)
+#define MOE_UP_TO_90 MOE_UP_TO_60 MOE_TEN(6) MOE_TEN(7) MOE_TEN(8)
+#define MOE_UP_TO_120 MOE_UP_TO_90 MOE_TEN(9) MOE_TEN(10) MOE_TEN(11)
+#define MOE_WGMMA(type, columns, names, operands, transposes, ...)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type               \
+               " {" names "}, " operands ", 1, 1, 1, " transposes ";"                              \
+               : __VA_ARGS__                                                                       \
+               : "l"(left), "l"(right), "n"(int(!kIsLeftKMajor<kResult>)),                         \
+                 "n"(int(!kIsRightKMajor<kResult>)))
+#define MOE_WGMMA_OF_ANY_WIDTH(type)                                                               \
+  if constexpr (kChunks == 1)                                                                      \
+    MOE_WGMMA(type, 64, MOE_UP_TO_30 "%30, %31", "%32, %33", "%34, %35", MOE_SUMS_32(0));          \
+  else if constexpr (kChunks == 2)                                                                 \
+    MOE_WGMMA(type, 128, MOE_UP_TO_60 "%60, %61, %62, %63", "%64, %65", "%66, %67",                \
+              MOE_SUMS_32(0), MOE_SUMS_32(32));                                                    \
+  else if constexpr (kChunks == 3)                                                                 \
+    MOE_WGMMA(type, 192, MOE_UP_TO_90 "%90, %91, %92, %93, %94, %95", "%96, %97", "%98, %99",      \
+              MOE_SUMS_32(0), MOE_SUMS_32(32), MOE_SUMS_32(64));                                   \
+  else                                                                                             \
+    MOE_WGMMA(type, 256, MOE_UP_TO_120 "%120, %121, %122, %123, %124, %125, %126, %127",           \
+              "%128, %129", "%130, %131", MOE_SUMS_32(0), MOE_SUMS_32(32), MOE_SUMS_32(64),        \
+              MOE_SUMS_32(96))
+// clang-format on
+
+// Starts `sums += left @ right` for 64 rows and `kChunks` chunks of columns.
+template <class Element, MatmulResult kResult, int kChunks>
+MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    MOE_WGMMA_OF_ANY_WIDTH("f16");
+  } else {
+    MOE_WGMMA_OF_ANY_WIDTH("bf16");
+  }
+}
+
+// Keeps the compiler from moving any use of the sums across this point.
+template <int kChunks>
+MOE_INLINE void pin(float* sums) {
+#pragma unroll
+  for (int i = 0; i < kChunks * kStripSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+MOE_INLINE void begin_wgmma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MOE_INLINE void end_wgmma_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+MOE_INLINE void wait_for_wgmma_groups() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace moe::mma

@@ -1,0 +1,129 @@
+"""The steps as CUDA kernels, one launch each. ffi/mma/calls.h says what the roles mean."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_moe_comm._base.constants import CHUNK_COLUMNS
+from jax_moe_comm._base.constants import MatmulRole as Role
+from jax_moe_comm._experts.steps import Members, Settings, Sorted, sorted_like, weights_like
+from jax_moe_comm._matmul import cuda
+from jax_moe_comm._matmul.product import Kind
+
+Array = jax.Array
+Like = jax.ShapeDtypeStruct
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    settings: Settings
+
+    def sort(self, ids: Array) -> Sorted:
+        likes: list[Any] = list(sorted_like(self.settings, ids))
+        return Sorted(*cuda.call("sort_choices", [ids], likes))
+
+    def activate(
+        self,
+        rows: Sorted,
+        x: Array,
+        weights: list[Members],
+        biases: list[Array],
+        keeps_hidden: bool,
+    ) -> tuple[Array, list[Array]]:
+        like = self._rows_like(weights[0][0].shape[2])
+        operands = {Role.INPUTS: [x], Role.INPUT_TOKENS: [rows.row_tokens], Role.BIASES: biases}
+        likes = {Role.ACTIVATED: [like], Role.OUTPUTS: [like] * len(weights) * keeps_hidden}
+        activation = self.settings.kind._in_kernels()
+        results = self._matmul("outputs", rows, weights, operands, likes, activation=activation)
+        return results[Role.ACTIVATED][0], results[Role.OUTPUTS]
+
+    def project(
+        self,
+        rows: Sorted,
+        inputs: Array,
+        weights: Members,
+        biases: list[Array],
+        gathered: bool = False,
+    ) -> Array:
+        tokens = [rows.row_tokens] * gathered
+        operands = {Role.INPUTS: [inputs], Role.INPUT_TOKENS: tokens, Role.BIASES: biases}
+        likes = {Role.OUTPUTS: [self._rows_like(weights[0].shape[2])]}
+        return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
+
+    def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
+        operands = [
+            cuda.padded(terms, 1),
+            rows.choice_rows,
+            *([] if weights is None else [weights]),
+        ]
+        like = Like((len(rows.choice_rows), operands[0].shape[1]), terms.dtype)
+        return cuda.call("sum_by_token", operands, [like])[0][:, : terms.shape[1]]
+
+    def differentiate(
+        self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array
+    ) -> tuple[Array, list[Array], Array]:
+        width = down[0].shape[1]
+        operands = {
+            Role.OUTPUTS: [dy],
+            Role.OUTPUT_TOKENS: [rows.row_tokens],
+            Role.HIDDEN: hidden,
+            Role.ROW_WEIGHTS: [row_weights],
+        }
+        likes = {
+            Role.INPUTS: [self._rows_like(width)],
+            Role.HIDDEN_GRADIENTS: [self._rows_like(width)] * len(hidden),
+            Role.DOTS: [Like((-(-width // CHUNK_COLUMNS), self.settings.rows), np.float32)],
+        }
+        activation = self.settings.kind._in_kernels()
+        results = self._matmul("inputs", rows, [down], operands, likes, activation=activation)
+        dots = results[Role.DOTS][0].sum(0)
+        return results[Role.INPUTS][0], results[Role.HIDDEN_GRADIENTS], dots
+
+    def inputs_gradient(self, rows: Sorted, outputs: list[Array], weights: list[Members]) -> Array:
+        likes = {Role.INPUTS: [self._rows_like(weights[0][0].shape[1])]}
+        return self._matmul("inputs", rows, weights, {Role.OUTPUTS: outputs}, likes)[Role.INPUTS][0]
+
+    def weights_gradient(
+        self,
+        rows: Sorted,
+        inputs: Array,
+        outputs: list[Array],
+        members: tuple[int, ...],
+        gathered: Kind | None,
+    ) -> list[Members]:
+        operands = {Role.INPUTS: [inputs], Role.OUTPUTS: outputs}
+        if gathered:
+            role = Role.INPUT_TOKENS if gathered == "inputs" else Role.OUTPUT_TOKENS
+            operands[role] = [rows.row_tokens]
+        likes = weights_like(inputs, outputs, members)
+        results = self._matmul(
+            "weights", rows, likes, operands, {}, zeroes_empty_spares=len(members) == 1
+        )
+        return jax.tree.unflatten(jax.tree.structure(likes), results[Role.WEIGHTS])
+
+    def _rows_like(self, width: int) -> Like:
+        return Like((self.settings.rows, width), self.settings.dtype)
+
+    def _matmul(
+        self,
+        result: Kind,
+        rows: Sorted,
+        weights: Sequence[Sequence[Any]],
+        operands: Mapping[Role, Sequence[Array]],
+        likes: Mapping[Role, Sequence[Like]],
+        **options: Any,
+    ) -> dict[Role, list[Array]]:
+        """`weights` join the operands, or are the shapes of the result."""
+        flat = {Role.WEIGHTS: jax.tree.leaves(weights)}
+        return cuda.grouped_matmul(
+            self.settings.product(result, weights),
+            rows.group_sizes,
+            operands if result == "weights" else {**operands, **flat},
+            flat if result == "weights" else likes,
+            projections=len(weights),
+            zeroes_unused_rows=False,
+            **options,
+        )

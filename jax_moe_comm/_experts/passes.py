@@ -1,0 +1,173 @@
+"""The experts' forward pass, its tangent, and the backward pass that is the tangent's transpose.
+
+Only the tokens, the pre-activations and the sorting are needed later. With a for the activation, s
+for a row's weight and g = dy @ down.T, the gradient of s is g . a, that of the pre-activations
+comes from s * g, and that of `down` from s * a. So neither a nor the experts' output is kept. The
+method is SonicMoE's (Guo and others, 2025).
+
+`arrays` holds the tokens as "x", their `[U, k]` factors as "weights", and the experts' arrays by
+name. A matrix is a list of members, and a bias has a row for each slot.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jax_moe_comm._base.sharding import vary_alike, with_explicit_spec
+from jax_moe_comm._experts import regroup
+from jax_moe_comm._experts.portable import Portable
+from jax_moe_comm._experts.primitive import run
+from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
+from jax_moe_comm._ops.names import name_hidden, name_route
+
+Array = jax.Array
+Arrays = dict[str, Any]
+
+
+def run_experts(settings: Settings, ids: Array, arrays: Arrays) -> tuple[Array, Array]:
+    """Returns each token's weighted sum over the slots that `ids` name, and the slots' rows."""
+    ids, arrays = vary_alike(jax.tree.map(with_explicit_spec, (ids, arrays)), ())
+    rows = name_route(run(_sort, settings, ids, like=sorted_like(settings, ids)))
+    return _weighted_sums(settings, rows, arrays), rows.group_sizes
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _weighted_sums(settings: Settings, rows: Sorted, arrays: Arrays) -> Array:
+    return _forward(settings, rows, arrays, keeps_hidden=False)[0]
+
+
+@functools.partial(_weighted_sums.defjvp, symbolic_zeros=True)
+def _with_tangent(settings: Settings, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    rows, arrays = primals
+    y, hidden = _forward(settings, rows, arrays, keeps_hidden=True)
+    changes = {
+        name: jax.tree.map(_instantiated, change, arrays[name])
+        for name, change in tangents[1].items()
+        if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(change))
+    }
+    operands = rows, arrays, name_hidden(hidden), changes
+    return y, run(_tangent, settings, *operands, like=y, transpose=_transpose_tangent)
+
+
+def _instantiated(tangent: Any, primal: Array) -> Array:
+    return jnp.zeros_like(primal) if isinstance(tangent, SymbolicZero) else tangent
+
+
+def _forward(
+    settings: Settings, rows: Sorted, arrays: Arrays, keeps_hidden: bool
+) -> tuple[Array, list[Array]]:
+    """It is two passes, so that `jax.checkpoint` can repeat the first alone."""
+    inner = jax.ShapeDtypeStruct((settings.rows, arrays["up"][0].shape[2]), settings.dtype)
+    like = inner, [inner] * len(settings.kind._inputs) * keeps_hidden
+    later = {name: arrays[name] for name in ("weights", "down", "down_bias") if name in arrays}
+    earlier = {name: arrays[name] for name in arrays if name not in later}
+    activated, hidden = run(_up, settings, rows, earlier, like=like, keeps_hidden=keeps_hidden)
+    return run(_down, settings, rows, activated, later, like=arrays["x"]), hidden
+
+
+def _transpose_tangent(
+    settings: Settings,
+    cotangents: list[Array],
+    rows: Sorted,
+    arrays: Arrays,
+    hidden: Any,
+    changes: Arrays,
+) -> list[Any]:
+    like = {name: arrays[name] for name in changes}
+    wanted = tuple(sorted(changes))
+    gradients = run(
+        _backward, settings, rows, arrays, hidden, *cotangents, like=like, wanted=wanted
+    )
+    linear = jax.tree.leaves(changes, is_leaf=ad.is_undefined_primal)
+    pairs = zip(linear, jax.tree.leaves(gradients), strict=True)
+    known = [None] * len(jax.tree.leaves((rows, arrays, hidden)))
+    return known + [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
+
+
+# The passes.
+
+
+def _sort(steps: Steps, ids: Array) -> Sorted:
+    return steps.sort(ids)
+
+
+def _up(
+    steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool
+) -> tuple[Array, list[Array]]:
+    names = steps.settings.kind._inputs
+    weights = [arrays[name] for name in names]
+    return steps.activate(rows, arrays["x"], weights, _biases(arrays, *names), keeps_hidden)
+
+
+def _down(steps: Steps, rows: Sorted, activated: Array, arrays: Arrays) -> Array:
+    terms = steps.project(rows, activated, arrays["down"], _biases(arrays, "down"))
+    return steps.sum_by_token(rows, terms, arrays["weights"])
+
+
+def _tangent(
+    steps: Steps, rows: Sorted, arrays: Arrays, hidden: list[Array], changes: Arrays
+) -> Array:
+    """Only forward mode runs this. No kernel is fused for it."""
+    portable, changed = Portable(steps.settings), {name: arrays[name] for name in changes}
+
+    def up(changed: Arrays) -> list[Array]:
+        return _up(portable, rows, arrays | changed, keeps_hidden=True)[1]
+
+    def down(hidden: list[Array], changed: Arrays) -> Array:
+        return _down(portable, rows, portable.activation(rows, hidden), arrays | changed)
+
+    d_hidden = jax.jvp(up, (changed,), (changes,))[1]
+    return jax.jvp(down, (hidden, changed), (d_hidden, changes))[1]
+
+
+def _backward(
+    steps: Steps,
+    rows: Sorted,
+    arrays: Arrays,
+    hidden: list[Array],
+    dy: Array,
+    wanted: tuple[str, ...],
+) -> Arrays:
+    """The gradients of the `wanted` arrays. The others cost no kernel."""
+    settings = steps.settings
+    gradients: Arrays = {}
+    names, slots = settings.kind._inputs, (settings.slots,)
+    row_weights = regroup.choices_to_rows(rows, arrays["weights"])
+    weighted, d_hidden, dots = steps.differentiate(rows, dy, arrays["down"], hidden, row_weights)
+
+    def add_gradients(suffix: str, inputs: Array, members: tuple[int, ...], gathered: Any) -> None:
+        """For the arrays of the first projections, in one kernel."""
+        own = {n + suffix: d for n, d in zip(names, d_hidden, strict=True) if n + suffix in wanted}
+        if own:
+            results = steps.weights_gradient(rows, inputs, list(own.values()), members, gathered)
+            gradients.update(zip(own, results, strict=True))
+
+    if "x" in wanted:
+        terms = steps.inputs_gradient(rows, d_hidden, [arrays[name] for name in names])
+        gradients["x"] = steps.sum_by_token(rows, terms, None)
+    add_gradients("", arrays["x"], settings.members, "inputs")
+    if "down" in wanted:
+        (gradients["down"],) = steps.weights_gradient(
+            rows, weighted, [dy], settings.members, "outputs"
+        )
+    if "weights" in wanted:
+        for bias in _biases(arrays, "down"):  # It is part of the output that a weight scales.
+            dots += steps.project(rows, dy, [bias[..., None]], [], gathered=True)[:, 0].astype(
+                dots.dtype
+            )
+        gradients["weights"] = regroup.rows_to_choices(rows, dots)
+
+    # A bias is like a matrix of one row, whose input is 1.
+    add_gradients("_bias", jnp.ones((settings.rows, 1), settings.dtype), slots, None)
+    if "down_bias" in wanted:
+        factors = row_weights[:, None].astype(settings.dtype)
+        (gradients["down_bias"],) = steps.weights_gradient(rows, factors, [dy], slots, "outputs")
+    return {n: each[0][:, 0] if n.endswith("_bias") else each for n, each in gradients.items()}
+
+
+def _biases(arrays: Arrays, *matrices: str) -> list[Array]:
+    return [arrays[f"{name}_bias"] for name in matrices if f"{name}_bias" in arrays]

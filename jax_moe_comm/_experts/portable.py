@@ -1,0 +1,110 @@
+"""The steps in JAX, for every device. They can be differentiated, so they also serve the kernels'
+forward-mode and higher derivatives. Their unused rows are always zero."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_moe_comm._base.indexing import count, exclusive_sum, pick_rows, positions_in_buckets, put
+from jax_moe_comm._base.sharding import vary_alike
+from jax_moe_comm._experts import regroup
+from jax_moe_comm._experts.steps import Members, Settings, Sorted, weights_like
+from jax_moe_comm._matmul.groups import group_bounds, row_biases, zero_unused
+from jax_moe_comm._matmul.primitive import compute
+from jax_moe_comm._matmul.product import Kind, Product
+from jax_moe_comm._plan import sum_dtype
+
+Array = jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Portable:
+    settings: Settings
+
+    def sort(self, ids: Array) -> Sorted:
+        slots, height = self.settings.slots, self.settings.rows
+        ids = jnp.where((ids >= 0) & (ids < slots), ids, -1)
+        sizes = count(ids, slots)
+        rows = pick_rows(exclusive_sum(sizes), ids) + positions_in_buckets(ids, slots)
+        rows = jnp.where((ids >= 0) & (rows < height), rows, -1)
+        choices = put(jnp.full(height, -1, jnp.int32), rows.ravel(), lax.iota(jnp.int32, ids.size))
+        starts, ends = group_bounds(sizes, height)
+        return Sorted(ends - starts, rows, choices, choices // ids.shape[1])
+
+    def activate(
+        self,
+        rows: Sorted,
+        x: Array,
+        weights: list[Members],
+        biases: list[Array],
+        keeps_hidden: bool,
+    ) -> tuple[Array, list[Array]]:
+        hidden = self._projections(rows, regroup.tokens_to_rows(rows, x), weights, biases)
+        return self.activation(rows, hidden), hidden if keeps_hidden else []
+
+    def activation(self, rows: Sorted, hidden: list[Array]) -> Array:
+        return self._wide_activation(rows, hidden).astype(self.settings.dtype)
+
+    def project(
+        self,
+        rows: Sorted,
+        inputs: Array,
+        weights: Members,
+        biases: list[Array],
+        gathered: bool = False,
+    ) -> Array:
+        inputs = regroup.tokens_to_rows(rows, inputs) if gathered else inputs
+        return self._projections(rows, inputs, [weights], biases)[0]
+
+    def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
+        if weights is None:
+            return regroup.rows_to_tokens(rows, terms)
+        weighted = regroup.choices_to_rows(rows, weights)[:, None] * terms.astype(weights.dtype)
+        return regroup.rows_to_tokens(rows, weighted).astype(terms.dtype)
+
+    def differentiate(
+        self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array
+    ) -> tuple[Array, list[Array], Array]:
+        activated, pull_back = jax.vjp(lambda hidden: self._wide_activation(rows, hidden), hidden)
+        gradient = self.inputs_gradient(rows, [regroup.tokens_to_rows(rows, dy)], [down])
+        gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
+        (d_hidden,) = pull_back(factors * gradient)
+        return (factors * activated).astype(dy.dtype), d_hidden, (gradient * activated).sum(1)
+
+    def inputs_gradient(self, rows: Sorted, outputs: list[Array], weights: list[Members]) -> Array:
+        product = self.settings.product("inputs", weights)
+        return _compute(product, rows, {"weights": jax.tree.leaves(weights), "outputs": outputs})[0]
+
+    def weights_gradient(
+        self,
+        rows: Sorted,
+        inputs: Array,
+        outputs: list[Array],
+        members: tuple[int, ...],
+        gathered: Kind | None,
+    ) -> list[Members]:
+        arrays: dict[Kind, list[Array]] = {"inputs": [inputs], "outputs": outputs}
+        if gathered:
+            arrays[gathered] = [regroup.tokens_to_rows(rows, x) for x in arrays[gathered]]
+        product = self.settings.product("weights", weights_like(inputs, outputs, members))
+        return list(product.by_projection(_compute(product, rows, arrays)))
+
+    def _projections(
+        self, rows: Sorted, inputs: Array, weights: list[Members], biases: list[Array]
+    ) -> list[Array]:
+        product = self.settings.product("outputs", weights)
+        results = _compute(product, rows, {"inputs": [inputs], "weights": jax.tree.leaves(weights)})
+        for i, bias in enumerate(biases):
+            results[i] += row_biases(bias, rows.group_sizes, self.settings.rows)
+        return results
+
+    def _wide_activation(self, rows: Sorted, hidden: list[Array]) -> Array:
+        # `hidden` may come from a kernel, which leaves its unused rows unwritten.
+        wide = (zero_unused(h, rows.group_sizes).astype(sum_dtype(h.dtype)) for h in hidden)
+        return self.settings.kind._activate(*wide)
+
+
+def _compute(product: Product, rows: Sorted, arrays: dict[Kind, list[Array]]) -> list[Array]:
+    return list(compute(product, *vary_alike((rows.group_sizes, arrays), ())))

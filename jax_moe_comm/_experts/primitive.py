@@ -1,0 +1,110 @@
+"""A primitive that runs a pass on the kernels where there are any, and otherwise in JAX.
+
+Whatever transforms a pass further takes its portable steps, so every transformation works.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, xla
+
+from jax_moe_comm._base.sharding import vary_alike
+from jax_moe_comm._experts.kernels import Kernels
+from jax_moe_comm._experts.portable import Portable
+from jax_moe_comm._experts.steps import Settings, Steps
+from jax_moe_comm._matmul import cuda
+from jax_moe_comm._matmul.primitive import lower_on_each_device, register_lowerings
+from jax_moe_comm._matmul.selection import takes_kernels
+from jax_moe_comm._ops.primitive import batch_in_a_loop, is_zero, typed_like
+
+Array = jax.Array
+
+experts_p = Primitive("moe_experts")
+experts_p.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """`function(steps, *operands, **options)` on pytrees of arrays.
+
+    `transpose(settings, cotangents, *operands)` gives a cotangent or None for each leaf of the
+    operands, of which some are `UndefinedPrimal`s.
+    """
+
+    function: Callable[..., Any]
+    settings: Settings
+    options: tuple[tuple[str, Any], ...]
+    transpose: Callable[..., list[Any]] | None
+    operands: Any  # Their tree structure.
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+    def __call__(self, steps: Steps, *leaves: Array) -> list[Array]:
+        operands = jax.tree.unflatten(self.operands, leaves)
+        return jax.tree.leaves(self.function(steps, *operands, **dict(self.options)))
+
+    def __repr__(self) -> str:
+        return self.function.__name__.lstrip("_")
+
+
+def run(
+    function: Callable[..., Any],
+    settings: Settings,
+    *operands: Any,
+    like: Any,
+    transpose: Callable[..., list[Any]] | None = None,
+    **options: Any,
+) -> Any:
+    """Runs a `Pass`, whose results have the structure, shapes and dtypes of `like`."""
+    leaves, structure = jax.tree.flatten(vary_alike(operands, ()))
+    likes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like))
+    own = Pass(function, settings, tuple(options.items()), transpose, structure, likes)
+    return jax.tree.unflatten(jax.tree.structure(like), experts_p.bind(*leaves, run=own))
+
+
+def _of_some(run: Pass, operands: Sequence[Any], chosen: list[int]) -> Callable[..., list[Array]]:
+    """The portable pass as a function of the operands at the `chosen` places."""
+
+    def portable(*values: Array) -> list[Array]:
+        given = dict(zip(chosen, values, strict=True))
+        return run(Portable(run.settings), *(given.get(i, x) for i, x in enumerate(operands)))
+
+    return portable
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, run: Pass) -> Any:
+    chosen = [i for i, tangent in enumerate(tangents) if not is_zero(tangent)]
+    values, changes = ([each[i] for i in chosen] for each in (primals, tangents))
+    return jax.jvp(_of_some(run, primals, chosen), values, changes)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, run: Pass) -> list[Any]:
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    if run.transpose:
+        return run.transpose(run.settings, cotangents, *jax.tree.unflatten(run.operands, operands))
+    chosen = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    zeros = [jnp.zeros(operands[i].aval.shape, operands[i].aval.dtype) for i in chosen]
+    zeros = vary_alike((zeros, cotangents), ())[0]
+    gradients = iter(jax.vjp(_of_some(run, operands, chosen), *zeros)[1](cotangents))
+    return [next(gradients) if i in chosen else None for i in range(len(operands))]
+
+
+def _lower(platform: str | None, context: Any, *operands: Any, run: Pass) -> Any:
+    settings = run.settings
+    is_fused = settings.dtype in cuda.DTYPES and takes_kernels(
+        platform, context, settings.is_beside_kernels
+    )
+    steps = Kernels(settings) if is_fused else Portable(settings)
+    return lower_on_each_device(functools.partial(run, steps), settings.dtype, context, *operands)
+
+
+experts_p.def_impl(functools.partial(xla.apply_primitive, experts_p))
+experts_p.def_abstract_eval(lambda first, *_, run: [typed_like(first, x) for x in run.results])
+ad.primitive_jvps[experts_p] = _jvp
+ad.primitive_transposes[experts_p] = _transpose
+batch_in_a_loop(experts_p)
+register_lowerings(experts_p, _lower)

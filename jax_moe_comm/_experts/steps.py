@@ -1,0 +1,128 @@
+"""The steps that the experts' passes are made of.
+
+A rank holds U tokens with k choices each. Every choice of one of its G slots gets one of M rows.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from jax_moe_comm._matmul.product import Kind, Product
+from jax_moe_comm._parts.experts import ExpertKind
+
+Array = jax.Array
+# A matrix for each slot, in arrays that are read as if concatenated: own experts, then borrowed.
+Members = Sequence[Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything that is static. `precision` and the last two are as in `Product`."""
+
+    kind: ExpertKind
+    dtype: Any
+    rows: int  # M
+    members: tuple[int, ...]  # The slots of each member.
+    is_beside_kernels: bool  # Whether the exchanges around the experts are CUDA kernels.
+    precision: str | None
+    shared_sms: int
+    expected_rows: int
+
+    @property
+    def slots(self) -> int:
+        return sum(self.members)
+
+    def product(self, result: Kind, weights: Sequence[Sequence[Any]]) -> Product:
+        """For the members of each projection, or anything that has their shapes."""
+        _, input_width, output_width = weights[0][0].shape
+        return Product(
+            result,
+            self.rows,
+            input_width,
+            output_width,
+            tuple(member.shape[0] for member in weights[0]),
+            self.precision,
+            self.shared_sms,
+            len(weights),
+            self.expected_rows,
+        )
+
+
+class Sorted(NamedTuple):
+    """Rows are in the order of (slot, token, choice). -1 stands for none."""
+
+    group_sizes: Array  # [G]
+    choice_rows: Array  # [U, k]
+    row_choices: Array  # [M], as flat indices of the choices
+    row_tokens: Array  # [M]
+
+
+class Steps(Protocol):
+    """Unused rows may hold anything, in operands and in results.
+
+    An operand that is `gathered` has a row for each token, and stands for the rows of those.
+    """
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def sort(self, ids: Array) -> Sorted:
+        """An id that is no slot's gets no row."""
+
+    def activate(
+        self,
+        rows: Sorted,
+        x: Array,
+        weights: list[Members],
+        biases: list[Array],
+        keeps_hidden: bool,
+    ) -> tuple[Array, list[Array]]:
+        """The activation of the gathered `x`'s projections, and those if it `keeps_hidden`."""
+
+    def project(
+        self,
+        rows: Sorted,
+        inputs: Array,
+        weights: Members,
+        biases: list[Array],
+        gathered: bool = False,
+    ) -> Array:
+        """`inputs @ weights`, plus the bias if there is one."""
+
+    def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
+        """`[U, H]`: each token's rows times its `[U, k]` weights, added up in float32 or more."""
+
+    def differentiate(
+        self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array
+    ) -> tuple[Array, list[Array], Array]:
+        """With a = activation(hidden), s for the `[M]` weights and g = gathered dy @ down.T:
+
+        Returns s * a, the gradients of `hidden` from s * g, and the `[M]` dot products g . a.
+        """
+
+    def inputs_gradient(self, rows: Sorted, outputs: list[Array], weights: list[Members]) -> Array:
+        """The sum of `outputs[i] @ weights[i].T`."""
+
+    def weights_gradient(
+        self,
+        rows: Sorted,
+        inputs: Array,
+        outputs: list[Array],
+        members: tuple[int, ...],
+        gathered: Kind | None,
+    ) -> list[Members]:
+        """Each group's `inputs.T @ outputs[i]`. A second member's empty groups are unspecified."""
+
+
+def weights_like(inputs: Array, outputs: list[Array], members: tuple[int, ...]) -> list[list[Any]]:
+    """The shapes of what `Steps.weights_gradient` returns."""
+    widths = inputs.shape[1], outputs[0].shape[1]
+    return [[jax.ShapeDtypeStruct((n, *widths), inputs.dtype) for n in members] for _ in outputs]
+
+
+def sorted_like(settings: Settings, ids: Array) -> Sorted:
+    shapes = (settings.slots,), ids.shape, (settings.rows,), (settings.rows,)
+    likes: Any = (jax.ShapeDtypeStruct(shape, "int32") for shape in shapes)
+    return Sorted(*likes)

@@ -1,0 +1,146 @@
+"""The default way through the experts: a built-in kind, with nothing dropped.
+
+A token goes once to each rank that has any of its experts, with its weights. There the matmuls
+gather it for each choice, and one row, its weighted sum on that rank, comes back.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_moe_comm._base import sharding
+from jax_moe_comm._base.compat import default_matmul_precision, make_checkpoints_vary_under_vmap
+from jax_moe_comm._experts import Settings, run_experts
+from jax_moe_comm._group import Group
+from jax_moe_comm._layer import local_experts
+from jax_moe_comm._layer.usage import Usage
+from jax_moe_comm._layouts import PerRank, Ragged
+from jax_moe_comm._ops import names
+from jax_moe_comm._ops.balance import balance
+from jax_moe_comm._parts.experts import ExpertKind
+from jax_moe_comm._plan import sum_dtype
+from jax_moe_comm._route import Route
+from jax_moe_comm._transports.xla.routing import leading_ranks
+
+Array = jax.Array
+
+make_checkpoints_vary_under_vmap()
+
+
+@functools.cache  # JAX's caches compare policies by their identity.
+def keeping_little(ranks: int) -> Callable[..., bool]:
+    """The checkpoint policy by which the backward pass repeats no matmul and no trip over a link.
+
+    It rounds, gathers and borrows the weights again, since those copies would be most of what a
+    layer keeps.
+    """
+    kept = names.ROUTE, names.HIDDEN, names.OUTPUT, *[names.ROWS] * (ranks > 1)
+    return jax.checkpoint_policies.save_only_these_names(*kept)
+
+
+def through_experts(
+    ep: Group,
+    kind: ExpertKind,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    params: Mapping[str, Array],
+    *,
+    balances: bool,
+    wire: str | None,
+    weight_inputs: bool,
+) -> tuple[Array, Usage]:
+    run: Callable[..., Any] = functools.partial(_weighting_outputs, ep, kind, balances, wire)
+    run = functools.partial(_weighting_inputs, run) if weight_inputs else run
+    return jax.checkpoint(run, policy=keeping_little(ep.size))(x, ids, weights, params)
+
+
+def _weighting_inputs(
+    run: Callable[..., Any], x: Array, ids: Array, weights: Array, params: Any
+) -> tuple[Array, Usage]:
+    """Each choice has an input of its own, and so counts as a token."""
+    wide = sum_dtype(x.dtype)
+    scaled = x.astype(wide)[:, None] * jnp.where(ids >= 0, weights, 0).astype(wide)[..., None]
+    ids, ones = ids.reshape(-1, 1), jnp.ones((ids.size, 1), wide)
+    y, usage = run(lax.collapse(scaled.astype(x.dtype), 0, 2), ids, ones, params)
+    return y.reshape(scaled.shape).astype(wide).sum(1).astype(x.dtype), usage
+
+
+def _weighting_outputs(
+    ep: Group,
+    kind: ExpertKind,
+    balances: bool,
+    wire: str | None,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    params: Mapping[str, Array],
+) -> tuple[Array, Usage]:
+    team, own_slots = ep._team_for("routed_experts"), len(params["up"])
+    x, ids, weights = sharding.vary_alike((x, ids, weights.astype(sum_dtype(x.dtype))), team.axes)
+    params = local_experts.rounded_like(x, params)
+    spare_experts = load = None
+    if balances:
+        ids, spare_experts, load = balance(team, ids, ep.size * own_slots)
+    arrays = local_experts.by_slot(ep, params, spare_experts)
+    settings = Settings(
+        kind,
+        x.dtype,
+        # Unless the ranks are balanced, any of them may get every choice, since ids may repeat.
+        rows=ids.size if balances else ep.size * ids.size,
+        members=tuple(map(len, arrays["up"])),
+        is_beside_kernels=team.has_kernels,
+        precision=default_matmul_precision(),
+        shared_sms=team.shared_sms,
+        expected_rows=ids.size,
+    )
+
+    if ep.size == 1 and wire is None:
+        y, sizes = run_experts(settings, ids, arrays | {"x": x, "weights": weights})
+        y, load, dropped = names.name_output(y), sizes, _total(ids >= own_slots)
+    else:
+        is_packed = balances and ep.size > ids.shape[1]
+        dispatch = _dispatch_packed if is_packed else _dispatch_per_rank
+        tokens, slot_ids, route = dispatch(ep, x, ids, weights, settings.slots, wire)
+        sums, sizes = run_experts(settings, slot_ids, arrays | tokens)
+        y = ep.combine(sums.reshape(*route._layout.shape, -1), route, wire=wire)
+        load, dropped = route.expert_load if load is None else load, route.dropped + route.invalid
+    return y, Usage(load, dropped, _total(sizes))
+
+
+# Both return the tokens that arrive with their weights, the ids of this rank's slots that those
+# chose, and the route.
+
+
+def _dispatch_per_rank(
+    ep: Group, x: Array, ids: Array, weights: Array, slots: int, wire: str | None
+) -> tuple[dict[str, Array], Array, Route]:
+    layout, wires = PerRank(zero_padding=False), {"x": wire, "weights": None}
+    payload = {"x": x, "weights": weights}
+    tokens, route = ep.dispatch(
+        payload, ids, num_experts=ep.size * slots, layout=layout, wire=wires
+    )
+    tokens, slot_ids = jax.tree.map(lambda a: lax.collapse(a, 0, 2), (tokens, route.expert_ids))
+    return tokens, slot_ids, route
+
+
+def _dispatch_packed(
+    ep: Group, x: Array, ids: Array, weights: Array, slots: int, wire: str | None
+) -> tuple[dict[str, Array], Array, Route]:
+    """`PerRank` has room for all ranks' tokens, but a balanced rank gets at most `ids.size`."""
+    layout, wires = Ragged(ids.size, zero_padding=False), {"x": wire, "weights": None, "ids": None}
+    payload, ranks = {"x": x, "weights": weights, "ids": ids}, ids // slots
+    # Each invalid choice stays, so that the route counts it.
+    ranks = jnp.where(ranks < ep.size, leading_ranks(ranks), ranks)
+    tokens, route = ep.dispatch(payload, ranks, num_experts=ep.size, layout=layout, wire=wires)
+    slot_ids = tokens.pop("ids") - lax.axis_index(ep.axis_names) * slots
+    is_used = lax.iota(jnp.int32, ids.size) < route.expert_counts
+    return tokens, jnp.where(is_used[:, None], slot_ids, -1), route
+
+
+def _total(counts: Array) -> Array:
+    return counts.sum(dtype=jnp.int32)[None]

@@ -1,0 +1,29 @@
+"""What `routed_experts` reports."""
+
+from typing import NamedTuple
+
+import jax
+
+Array = jax.Array
+
+
+class Usage(NamedTuple):
+    """How one call of `routed_experts` used the experts.
+
+    Attributes:
+      expert_load: `[E]`, the whole group's choices of each expert, before drops.
+      dropped: `[1]`, this rank's choices that found no room, or whose id was E or more.
+      rows: `[1]`, the rows that this rank's experts got, borrowed experts included.
+    """
+
+    expert_load: Array
+    dropped: Array
+    rows: Array
+
+
+jax.export.register_namedtuple_serialization(Usage, serialized_name="jax_moe_comm.Usage")
+
+
+def add_by_expert(totals: Array, slot_experts: Array, slot_counts: Array) -> Array:
+    """Adds each slot's count to that of its expert. Empty slots hold a negative expert."""
+    return totals.at[slot_experts].add(slot_counts, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,163 @@
+"""The implementation for NVIDIA GPUs: the kernels of ffi/mma, whose calls.h says what they do."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jax_moe_comm._base import constants
+from jax_moe_comm._base.constants import ActivationKind, MatmulKernels, MatmulResult
+from jax_moe_comm._base.constants import MatmulRole as Role
+from jax_moe_comm._matmul.product import Product
+from jax_moe_comm._runtime.native import target_name
+
+Array = jax.Array
+Like = jax.ShapeDtypeStruct
+
+DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
+
+_KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
+_TF32_PRECISIONS = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"
+# The dimensions that are widths, for the arrays that have any.
+_WIDTHS = {Role.WEIGHTS: 2} | dict.fromkeys(
+    (Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.ACTIVATED, Role.HIDDEN, Role.HIDDEN_GRADIENTS), 1
+)
+_FLOPS_PER_NS = 600_000
+# With few rows, reading the weights takes as long as multiplying this many would.
+_ROWS_PER_READ = 160
+
+
+class Kernels:
+    """Floats of 8 bits or less are widened to float32, whose kernel multiplies them exactly."""
+
+    def multiply(
+        self, product: Product, sizes: Array, rows: list[Array], weights: list[list[Array]]
+    ) -> Array:
+        gives_inputs = product.result == "inputs"
+        operands = {
+            Role.OUTPUTS if gives_inputs else Role.INPUTS: rows,
+            Role.WEIGHTS: [member for members in weights for member in members],
+        }
+        shapes = product.shapes(product.result)[:1]
+        return self._call(product, sizes, operands, shapes, len(weights))[0]
+
+    def weights_gradient(
+        self, product: Product, sizes: Array, inputs: Array, outputs: Array
+    ) -> list[Array]:
+        shapes = product.shapes("weights")[: len(product.members)]
+        operands = {Role.INPUTS: [inputs], Role.OUTPUTS: [outputs]}
+        return self._call(product, sizes, operands, shapes, 1)
+
+    def _call(
+        self,
+        product: Product,
+        sizes: Array,
+        operands: dict[Role, list[Array]],
+        shapes: list[tuple[int, ...]],
+        projections: int,
+    ) -> list[Array]:
+        dtype, role = jax.tree.leaves(operands)[0].dtype, Role[product.result.upper()]
+        wide = dtype if dtype in DTYPES else jnp.float32
+        operands = jax.tree.map(lambda array: array.astype(wide), operands)
+        likes = {role: [Like(shape, wide) for shape in shapes]}
+        results = grouped_matmul(product, sizes, operands, likes, projections=projections)
+        return [result.astype(dtype) for result in results[role]]
+
+
+def grouped_matmul(
+    product: Product,
+    sizes: Array,
+    operands: Mapping[Role, Sequence[Array]],
+    results: Mapping[Role, Sequence[Like]],
+    *,
+    projections: int,
+    activation: tuple[ActivationKind, float, float] = (ActivationKind.NONE, 0, 0),
+    zeroes_unused_rows: bool = True,
+    zeroes_empty_spares: bool = True,
+) -> dict[Role, list[Array]]:
+    """One launch. Widths that the kernels cannot take are padded with zeros, which copies."""
+    kind, limit, alpha = activation
+    expected_rows = product.expected_rows or product.rows
+    attributes = {
+        "result": np.int32(MatmulResult[product.result.upper()]),
+        "projections": np.int32(projections),
+        "activation": np.int32(kind),
+        "limit": np.float32(limit),
+        "alpha": np.float32(alpha),
+        "zeroes_unused_rows": zeroes_unused_rows,
+        "zeroes_empty_spares": zeroes_empty_spares,
+        "allows_tf32": product.precision in _TF32_PRECISIONS,
+        "expected_rows": np.int32(expected_rows),
+        "shared_sms": np.int32(min(product.shared_sms, np.iinfo(np.int32).max)),
+        "kernels": np.int32(wanted_kernels()),
+    }
+    given = [(role, array) for role in operands for array in operands[role]]
+    given.append((Role.GROUP_SIZES, sizes))
+    wanted = [(role, like) for role in results for like in results[role]]
+    wanted.append((Role.TILE_COUNTER, Like((1,), np.int32)))
+
+    rows = max(expected_rows, _ROWS_PER_READ * min(expected_rows, product.groups))
+    flops = 2 * projections * rows * product.input_width * product.output_width
+    arrays = call(
+        "grouped_matmul",
+        [padded(array, _WIDTHS.get(role, 0)) for role, array in given],
+        [Like(padded_shape(like.shape, _WIDTHS.get(role, 0)), like.dtype) for role, like in wanted],
+        nanoseconds=flops // _FLOPS_PER_NS if product.shared_sms else None,
+        roles=np.array([role for role, _ in (*given, *wanted)], np.int32),
+        matmul=attributes,
+    )
+    by_role: dict[Role, list[Array]] = {role: [] for role in (*results, Role.TILE_COUNTER)}
+    for (role, like), array in zip(wanted, arrays, strict=True):
+        by_role[role].append(array[tuple(map(slice, like.shape))])
+    return by_role
+
+
+def call(
+    handler: str,
+    operands: list[Array],
+    results: list[Like],
+    nanoseconds: int | None = None,
+    **attributes: Any,
+) -> list[Array]:
+    """Calls a handler of ffi/xla/expert_handlers.cc.
+
+    `nanoseconds` tells XLA's scheduler how many such kernels it takes to hide an exchange.
+    """
+    ffi_call = jax.ffi.ffi_call(target_name("direct", handler), results)
+    # The barriers keep XLA's dynamic-slice fusion from taking the call in, which could let an
+    # operand overlap a result.
+    operands = lax.optimization_barrier(operands)
+    timed = (
+        contextlib.nullcontext()
+        if nanoseconds is None
+        else set_xla_metadata(latency_metadata=nanoseconds)
+    )
+    with timed:
+        arrays = ffi_call(*operands, **attributes)
+    return lax.optimization_barrier(list(arrays))
+
+
+def padded_shape(shape: tuple[int, ...], widths: int) -> tuple[int, ...]:
+    first = len(shape) - widths
+    return shape[:first] + tuple(n + -n % constants.MATMUL_WIDTH_MULTIPLE for n in shape[first:])
+
+
+def padded(array: Array, widths: int) -> Array:
+    """With zeros after each of the last `widths` dimensions, up to what the kernels can take."""
+    shape = padded_shape(array.shape, widths)
+    paddings = [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
+    return array if shape == array.shape else jnp.pad(array, paddings)
+
+
+def wanted_kernels() -> MatmulKernels:
+    name = os.environ.get(_KERNELS_VARIABLE) or "fastest"
+    if name.upper() not in MatmulKernels.__members__:
+        names = tuple(kernels.name.lower() for kernels in MatmulKernels)
+        raise ValueError(f"{_KERNELS_VARIABLE} must be one of {names}, but is {name!r}")
+    return MatmulKernels[name.upper()]

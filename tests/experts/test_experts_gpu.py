@@ -1,0 +1,90 @@
+"""The checks of test_experts.py on a GPU, with each kind of kernels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rigs.one_gpu import gpu_process, with_all_kernels
+from test_experts import TRANSFORMS, Case, check, check_sorting, check_transform
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with gpu_process() as run:
+        yield run
+
+
+GPU_CASES = [
+    Case(1100, 8, 520, 840, (3, 3)),
+    Case(2100, 3, 1608, 264, (2,), "relu"),
+    Case(300, 2, 136, 200, (5,), "clamped", "float16"),
+    Case(4200, 2, 776, 392, (2, 2), "clamped"),
+    Case(9, 32, 64, 328, (70,), "relu", "float16"),
+    Case(1, 1, 7, 3, (1,)),
+    Case(300, 2, 130, 203, (2, 2), "clamped", "float32"),
+    Case(500, 3, 72, 264, (4,), "swiglu", "float32"),
+]
+
+
+@with_all_kernels
+@pytest.mark.parametrize("case", GPU_CASES, ids=repr)
+def test_gpu_matches_numpy(gpu, on_gpu, kernels, case):
+    on_gpu(kernels, check, case)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1), (70, 3, 40, 50), (3000, 7, 4096, 30000), (40000, 8, 16, 40000)], ids=str
+)
+def test_gpu_sorts_choices_stably(gpu, on_gpu, sizes):
+    on_gpu("fastest", check_sorting, *sizes)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_gpu_transforms_match_dense_experts(gpu, on_gpu, transform):
+    on_gpu("fastest", check_transform, transform)
+
+
+def both_passes(case):
+    def run(ids, arrays):
+        y, pull_back = jax.vjp(lambda arrays: case.call(ids, arrays), arrays)
+        return y, *pull_back(arrays["x"])
+
+    return jax.jit(run)
+
+
+def check_same_bits():
+    case, rng = Case(4096, 8, 1024, 768, (8,)), np.random.default_rng(0)
+    operands = jax.device_put((np.int32(next(case.draw_ids(rng))), case.draw_arrays(rng)))
+    run = both_passes(case)
+    first = run(*operands)
+    for _ in range(20):
+        assert jax.tree.all(jax.tree.map(jnp.array_equal, run(*operands), first))
+
+
+@with_all_kernels
+def test_gpu_repeats_its_bits(gpu, on_gpu, kernels):
+    on_gpu(kernels, check_same_bits)
+
+
+def check_far_offsets():
+    """The last tokens and their rows lie past 2**31 values, and must fare as in a small batch."""
+    small, large = (Case(tokens, 1, 2048, 64, (2,)) for tokens in (64, 2**20 + 64))
+    arrays = small.draw_arrays(np.random.default_rng(0))
+
+    @jax.jit
+    def in_a_large_batch(arrays):
+        before = ((large.tokens - small.tokens, 0), (0, 0))
+        arrays = arrays | {name: jnp.pad(arrays[name], before) for name in ("x", "weights")}
+        results = both_passes(large)(jnp.pad(jnp.ones((64, 1), int), before), arrays)
+        return jax.tree.map(lambda array: array[-64:], results)
+
+    expected = both_passes(small)(np.ones((64, 1), np.int32), arrays)
+    jax.tree.map(np.testing.assert_array_equal, in_a_large_batch(arrays), expected)
+
+
+@pytest.mark.alone
+def test_gpu_takes_offsets_past_32_bits(gpu):
+    with gpu_process(XLA_PYTHON_CLIENT_MEM_FRACTION="0.6") as run:
+        for kernels in ("fastest", "mma_sync"):
+            run(kernels, check_far_offsets)
