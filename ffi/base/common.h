@@ -15,7 +15,8 @@
 
 namespace moe {
 
-// The size of every block. 512 threads may have 128 registers each, which keeps many loads going.
+// The size of an exchange's blocks. 512 threads may have 128 registers each, which keeps many loads
+// going.
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 

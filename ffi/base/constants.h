@@ -56,6 +56,7 @@ enum class MatmulRole : int32_t {
 enum class MatmulKernels : int32_t { kFastest, kMmaSync, kMmaSyncSmall };
 constexpr int kMatmulWidthMultiple = 8;  // Rows are copied 16 bytes at a time.
 constexpr int kChunkColumns = 64;        // A matmul's tiles are made of chunks of this width.
+constexpr int kSortRuns = 128;           // Choices are sorted in at most so many runs.
 
 // Marks faulty indices in a placement. As the first of `filled`, it makes every call along the
 // placement fail. On `xla`, it is also the row of a choice that found no room although all of them

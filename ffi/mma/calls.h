@@ -44,8 +44,8 @@ struct GroupedMatmul {
   std::vector<Member> members;
   char* outputs[kMostProjections];  // [rows, output_width]
 
-  // With one of these [rows], that operand has `tokens` rows, and row r is read at its index r.
-  // An index that is no token's gives zeros.
+  // A call may have one of these [rows]. That operand then has `tokens` rows, and row r is read at
+  // its index r, or is zero if that is no token's. Gathered outputs must be of one projection.
   const int32_t* input_tokens;
   const int32_t* output_tokens;
   int tokens;
@@ -65,8 +65,10 @@ struct GroupedMatmul {
   char* hidden_gradients[kMostProjections];  // [rows, input_width]
   float* dots;  // [ceil(input_width / kChunkColumns), rows]: a part of the sum for each chunk
 
-  bool zeroes_unused_rows;   // Otherwise the rows past the last group are not written,
-  bool zeroes_empty_spares;  // and the last member's empty groups.
+  bool zeroes_unused_rows;  // Otherwise, the result's rows past the last group are not written.
+  // Otherwise, computed weights are not written for the last member's groups that have no rows. A
+  // rank's spare slots are such a member: one that has borrowed an expert always gets rows.
+  bool zeroes_empty_spares;
   bool allows_tf32;
   int expected_rows;  // About how many rows are in use, which decides the size of the tiles.
   int shared_sms;     // So many SMs are given up whenever another kernel waits for them.
@@ -86,6 +88,7 @@ struct SortChoices {
   int32_t* choice_rows;  // [tokens, top_k]; -1 for none
   int32_t* row_choices;  // [rows], as flat indices of `ids`; -1 for unused rows
   int32_t* row_tokens;   // [rows]; -1 for unused rows
+  int32_t* run_counts;   // Scratch memory: [groups, kSortRuns]
 };
 
 // Adds up each token's rows in the order of its choices, as a rank does in `combine`.

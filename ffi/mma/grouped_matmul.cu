@@ -128,7 +128,7 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
   problem.zeroes_unused_rows =
       is_last && matmul.zeroes_unused_rows && matmul.result != MatmulResult::kWeights;
   bool skips_spares = is_last && !matmul.zeroes_empty_spares;
-  problem.zeroed_groups = problem.end_group - (skips_spares ? matmul.members.back().groups : 0);
+  problem.first_spare_group = problem.end_group - (skips_spares ? matmul.members.back().groups : 0);
 }
 
 }  // namespace
@@ -142,14 +142,15 @@ void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
   problem.tiles_across = ceil_div(problem.result_chunks, tiling.column_chunks);
   problem.stage_chunks = tiling.row_chunks + tiling.column_chunks;
 
-  // Several short blocks take turns on each shared SM. The GPU starts them as SMs become free, and
-  // a call that is waiting goes first.
+  // Brief blocks follow one another on each shared SM. The GPU starts them as SMs become free, and
+  // a call that is waiting goes first. The last ones stay, in case the estimate was too low.
   int shared_sms = std::min(matmul.shared_sms, device.sms / 2);
-  int later_turns = std::min(tiling.nanoseconds / kTurnNs, 1e4);
-  problem.lasting_blocks = device.sms - shared_sms;
+  int brief_blocks = shared_sms * int(std::min(tiling.nanoseconds / kBriefNs, 1e4));
+  problem.first_brief_block = device.sms - shared_sms;
+  problem.end_brief_block = problem.first_brief_block + brief_blocks;
   if (tiling.nanoseconds > kCountedNs) problem.tile_counter = matmul.tile_counter;
   bool is_small = matmul.kernels == MatmulKernels::kMmaSyncSmall;
-  Launch launch{matmul.result, matmul.type, device.sms + shared_sms * later_turns,
+  Launch launch{matmul.result, matmul.type, device.sms + brief_blocks,
                 is_small ? kSmallestSharedBytes : device.shared_bytes, stream};
 
   auto launch_kernel = launch_with_mma_sync;

@@ -22,8 +22,8 @@ constexpr int kChunkBytes = kChunkLines * kSwizzleBytes;
 constexpr int kMostRowChunks = 2;
 constexpr int kMostColumnChunks = 4;
 constexpr int kMembersPerLaunch = 2;
-// A block on a shared SM takes no further tile after this time.
-constexpr int kTurnNs = 100'000;
+// A brief block takes no further tile after this time, and so frees its SM.
+constexpr int kBriefNs = 100'000;
 
 // Indices of Problem::arrays. A projection's number is added to all but kInputs and kActivated.
 enum Slot : int {
@@ -56,7 +56,7 @@ struct Problem {
   int first_group;
   int second_member_group;
   int end_group;
-  int zeroed_groups;  // From this group on, an empty group's weights are not written.
+  int first_spare_group;  // From this group on, weights are written only if the group has rows.
   bool zeroes_unused_rows;
 
   const int32_t* row_tokens;
@@ -76,8 +76,10 @@ struct Problem {
   int tiles_across;
   int stage_chunks;  // The room for one step in shared memory.
   int stages;
-  int32_t* tile_counter;  // If null, the blocks take the tiles in turn.
-  int lasting_blocks;     // Later blocks leave after a turn.
+  int32_t* tile_counter;  // If null, each block takes every gridDim.x-th tile.
+  // With a counter, the blocks in this range are brief.
+  int first_brief_block;
+  int end_brief_block;
 };
 
 // The contracted dimension is the one that an operand's lines run along, or it is not.

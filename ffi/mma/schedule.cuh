@@ -1,5 +1,5 @@
 // Which tile a block computes next. Only the device knows the groups' sizes, so every block works
-// that out for itself, and spends no time on unused rows or empty groups.
+// that out for itself, and multiplies nothing for unused rows or empty groups.
 #pragma once
 
 #include <climits>
@@ -23,12 +23,15 @@ struct alignas(16) Tile {
   __device__ int row_chunks() const { return rows > kChunkLines ? 2 : 1; }
 };
 
+constexpr int kNoTile = INT_MAX;
+
 // Hands out the numbers of tiles, in rising order. One thread of a block calls it.
 class Tickets {
  public:
   __device__ int next(const Problem& problem) {
     if (!problem.tile_counter) return blockIdx.x + gridDim.x * taken_++;
-    if (blockIdx.x >= problem.lasting_blocks && watch_.elapsed_ns() > kTurnNs) return INT_MAX;
+    bool is_brief = blockIdx.x >= problem.first_brief_block && blockIdx.x < problem.end_brief_block;
+    if (is_brief && watch_.elapsed_ns() > kBriefNs) return kNoTile;
     return atomicAdd(problem.tile_counter, 1);
   }
 
@@ -53,6 +56,7 @@ class Schedule {
 
   // `number` must not be lower than in the call before.
   __device__ Tile tile(int number) {
+    if (number == kNoTile) return {};
     unsigned later;
     while (!(later = __ballot_sync(kAllLanes, number < tile_end_))) {
       if (next_group_ >= problem_.end_group + problem_.zeroes_unused_rows) {
@@ -110,7 +114,7 @@ class Schedule {
     int size = end_ - start_;
     bool has_tiles = group >= problem_.first_group;
     if constexpr (kGivesWeights) {
-      has_tiles &= group < (size > 0 ? problem_.end_group : problem_.zeroed_groups) &&
+      has_tiles &= group < (size > 0 ? problem_.end_group : problem_.first_spare_group) &&
                    min(max(__clz(size) - largest_zeros_, 0), kSizeClasses - 1) == size_class_;
     }
     int tiles = has_tiles ? tiles_down(size) * problem_.tiles_across : 0;

@@ -20,7 +20,8 @@ MOE_INLINE bool is_elected() {
 // TMA gives zeros for what a box has outside a tensor, and does not store there. To make that work
 // at a group's end, which only the device knows, an array of rows is described as overlapping
 // windows: window w is one box high, and ends before row w. A box that starts within the window
-// which ends with the group then has the group's last rows, and nothing of the next.
+// which ends with the group then has the group's last rows, and nothing of the next. This has run
+// only on Hopper.
 class TensorMaps {
  public:
   TensorMaps(const Problem& problem, MatmulResult result) {

@@ -156,11 +156,35 @@ mma::GroupedMatmul describe_matmul(const BuffersByRole& buffers,
   return matmul;
 }
 
+// Whether the call has just the arrays that the kernels take for its result and its activation.
+bool has_fitting_arrays(const BuffersByRole& buffers, const mma::GroupedMatmul& matmul) {
+  using Role = MatmulRole;
+  auto has = [&](Role role, int count) { return buffers.count(role) == size_t(count); };
+  ActivationKind kind = matmul.activation.kind;
+  int projections = matmul.projections;
+  int activated = kind == ActivationKind::kNone ? 0 : kind == ActivationKind::kSquaredRelu ? 1 : 2;
+  if (matmul.output_tokens && (matmul.input_tokens || projections > 1)) return false;
+  if (matmul.result == MatmulResult::kOutputs) {
+    return !matmul.output_tokens && (has(Role::kBiases, 0) || has(Role::kBiases, projections)) &&
+           (has(Role::kOutputs, projections) || (activated && has(Role::kOutputs, 0))) &&
+           (!activated || (activated == projections && matmul.activated));
+  }
+  if (!has(Role::kOutputs, projections)) return false;
+  if (matmul.result == MatmulResult::kWeights) return !activated;
+  return !matmul.input_tokens && has(Role::kHidden, activated) &&
+         has(Role::kHiddenGradients, activated) &&
+         (!activated || (matmul.row_weights && matmul.dots));
+}
+
 ffi::Error grouped_matmul(cudaStream_t stream, ffi::RemainingArgs operands,
                           ffi::RemainingRets results, ffi::Span<const int32_t> roles,
                           MatmulAttributes attributes) {
   return reporting_errors([&] {
-    mma::launch(describe_matmul(BuffersByRole(operands, results, roles), attributes), stream);
+    BuffersByRole buffers(operands, results, roles);
+    mma::GroupedMatmul matmul = describe_matmul(buffers, attributes);
+    require(has_fitting_arrays(buffers, matmul), "the matmul",
+            "has arrays that no kernel takes together");
+    mma::launch(matmul, stream);
   });
 }
 
@@ -168,7 +192,8 @@ ffi::Error sort_choices(cudaStream_t stream, ffi::AnyBuffer ids,
                         ffi::Result<ffi::AnyBuffer> group_sizes,
                         ffi::Result<ffi::AnyBuffer> choice_rows,
                         ffi::Result<ffi::AnyBuffer> row_choices,
-                        ffi::Result<ffi::AnyBuffer> row_tokens) {
+                        ffi::Result<ffi::AnyBuffer> row_tokens,
+                        ffi::Result<ffi::AnyBuffer> run_counts) {
   return reporting_errors([&] {
     int tokens = dimension(ids, 0), top_k = dimension(ids, 1);
     int groups = dimension(*group_sizes, 0), rows = dimension(*row_choices, 0);
@@ -179,7 +204,8 @@ ffi::Error sort_choices(cudaStream_t stream, ffi::AnyBuffer ids,
                                  checked<int32_t>(*group_sizes, ffi::S32, {groups}),
                                  checked<int32_t>(*choice_rows, ffi::S32, {tokens, top_k}),
                                  checked<int32_t>(*row_choices, ffi::S32, {rows}),
-                                 checked<int32_t>(*row_tokens, ffi::S32, {rows})},
+                                 checked<int32_t>(*row_tokens, ffi::S32, {rows}),
+                                 checked<int32_t>(*run_counts, ffi::S32, {groups, kSortRuns})},
                 stream);
   });
 }
@@ -215,6 +241,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_grouped_matmul, grouped_matmul,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_sort_choices, sort_choices,
                               bind_stream()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()

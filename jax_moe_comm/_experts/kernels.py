@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_moe_comm._base.constants import CHUNK_COLUMNS
+from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.steps import Members, Settings, Sorted, sorted_like, weights_like
 from jax_moe_comm._matmul import cuda
@@ -23,7 +23,8 @@ class Kernels:
 
     def sort(self, ids: Array) -> Sorted:
         likes: list[Any] = list(sorted_like(self.settings, ids))
-        return Sorted(*cuda.call("sort_choices", [ids], likes))
+        scratch = Like((self.settings.slots, SORT_RUNS), np.int32)
+        return Sorted(*cuda.call("sort_choices", [ids], [*likes, scratch])[:-1])
 
     def activate(
         self,

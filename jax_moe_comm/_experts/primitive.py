@@ -95,8 +95,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, run: Pass) -> list[Any
 
 def _lower(platform: str | None, context: Any, *operands: Any, run: Pass) -> Any:
     settings = run.settings
-    is_fused = settings.dtype in cuda.DTYPES and takes_kernels(
-        platform, context, settings.is_beside_kernels
+    is_empty = any(aval.size == 0 for aval in context.avals_in)
+    is_fused = (
+        not is_empty
+        and settings.dtype in cuda.DTYPES
+        and takes_kernels(platform, context, settings.is_beside_kernels)
     )
     steps = Kernels(settings) if is_fused else Portable(settings)
     return lower_on_each_device(functools.partial(run, steps), settings.dtype, context, *operands)

@@ -62,7 +62,8 @@ class Sorted(NamedTuple):
 class Steps(Protocol):
     """Unused rows may hold anything, in operands and in results.
 
-    An operand that is `gathered` has a row for each token, and stands for the rows of those.
+    An operand that is `gathered` has a row for each token, and stands for the rows of those. It is
+    always a single array.
     """
 
     @property

@@ -22,7 +22,7 @@ Like = jax.ShapeDtypeStruct
 
 DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
 
-_KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
+KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
 _TF32_PRECISIONS = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"
 # The dimensions that are widths, for the arrays that have any.
 _WIDTHS = {Role.WEIGHTS: 2} | dict.fromkeys(
@@ -156,8 +156,8 @@ def padded(array: Array, widths: int) -> Array:
 
 
 def wanted_kernels() -> MatmulKernels:
-    name = os.environ.get(_KERNELS_VARIABLE) or "fastest"
+    name = os.environ.get(KERNELS_VARIABLE) or "fastest"
     if name.upper() not in MatmulKernels.__members__:
         names = tuple(kernels.name.lower() for kernels in MatmulKernels)
-        raise ValueError(f"{_KERNELS_VARIABLE} must be one of {names}, but is {name!r}")
+        raise ValueError(f"{KERNELS_VARIABLE} must be one of {names}, but is {name!r}")
     return MatmulKernels[name.upper()]

@@ -1,6 +1,7 @@
 """Which implementation a device and a dtype get."""
 
 import functools
+import os
 import warnings
 from typing import Any
 
@@ -32,15 +33,24 @@ def takes_kernels(platform: str | None, context: Any, beside_kernels: bool = Fal
     """`beside_kernels` says that the program needs the CUDA library anyway, for its exchanges."""
     if platform != "cuda":
         return False
-    device = lowering_device(context)
-    if device.platform != "gpu":  # Nothing is known of the machine that will run an export.
-        return beside_kernels or not is_exporting(context)
-    if obstacle := _obstacle(device):
-        warnings.warn(
-            f"jax_moe_comm's grouped matmul is {_LOOP} here, which is slow, because {obstacle}",
-            stacklevel=1,
+    if obstacle := _obstacle_in(context, beside_kernels):
+        message = (
+            f"jax_moe_comm's grouped matmul is {_LOOP} here, which is slow, because {obstacle}"
         )
+        warnings.warn(message, stacklevel=1)
     return not obstacle
+
+
+def _obstacle_in(context: Any, beside_kernels: bool) -> str | None:
+    """Why a program for CUDA that is being lowered cannot call the kernels."""
+    # `jax.export` refuses a custom call that its caller has not allowed.
+    if is_exporting(context) and not (beside_kernels or os.environ.get(cuda.KERNELS_VARIABLE)):
+        return (
+            f"the program is exported. For the CUDA kernels, set {cuda.KERNELS_VARIABLE}=fastest "
+            "and allow their custom calls in disabled_checks"
+        )
+    device = lowering_device(context)
+    return _obstacle(device) if device.platform == "gpu" else None
 
 
 def describe(device: Any) -> str:
@@ -63,7 +73,10 @@ def _obstacle(device: Any) -> str | None:
         native = library()
         if not is_compile_only(device):
             devices.describe(device)  # This checks the driver.
-            native.prepare_kernels(device.local_hardware_id)
+            # A GPU that loaded them in mid-program could wait for its own NCCL kernel, and hold up
+            # the launches of the peer that this kernel waits for.
+            for local in device.client.local_devices():
+                native.prepare_kernels(local.local_hardware_id)
     except (CommError, RuntimeError) as error:
         return str(error)
     return None

@@ -181,7 +181,14 @@ def _logits(tokens: Array, matrix: Array) -> Array:
     return _product(tokens, matrix, lax.Precision.HIGHEST)
 
 
+def _tangent_product(tokens: Array, matrix: Array) -> Array:
+    """If both are bfloat16, so are the gradients, and so may be the cotangent that gives them."""
+    if tokens.dtype == matrix.dtype == jnp.bfloat16:
+        return jnp.dot(tokens, matrix).astype(jnp.float32)
+    return _product(tokens, matrix)
+
+
 _logits.defjvps(
-    lambda tangent, _, tokens, matrix: _product(tangent, matrix),
-    lambda tangent, _, tokens, matrix: _product(tokens, tangent),
+    lambda tangent, _, tokens, matrix: _tangent_product(tangent, matrix),
+    lambda tangent, _, tokens, matrix: _tangent_product(tokens, tangent),
 )

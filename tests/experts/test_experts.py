@@ -49,7 +49,7 @@ class Case:
     def draw_arrays(self, rng):
         slots, up = sum(self.members), (self.hidden, self.inner)
         shapes = dict.fromkeys(KINDS[self.kind]._inputs, up) | {"down": up[::-1]}
-        arrays = {n: rng.normal(size=(slots, *s)) / s[0] ** 0.5 for n, s in shapes.items()}
+        arrays = {n: rng.normal(size=(slots, *s)) / max(s[0], 1) ** 0.5 for n, s in shapes.items()}
         if self.kind == "clamped":
             arrays |= {f"{n}_bias": rng.normal(size=(slots, s[1])) / 2 for n, s in shapes.items()}
         arrays["x"] = rng.normal(size=(self.tokens, self.hidden))

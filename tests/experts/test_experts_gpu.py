@@ -22,6 +22,7 @@ GPU_CASES = [
     Case(4200, 2, 776, 392, (2, 2), "clamped"),
     Case(9, 32, 64, 328, (70,), "relu", "float16"),
     Case(1, 1, 7, 3, (1,)),
+    Case(5, 2, 8, 0, (2,)),
     Case(300, 2, 130, 203, (2, 2), "clamped", "float32"),
     Case(500, 3, 72, 264, (4,), "swiglu", "float32"),
 ]
@@ -34,7 +35,15 @@ def test_gpu_matches_numpy(gpu, on_gpu, kernels, case):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1, 1), (70, 3, 40, 50), (3000, 7, 4096, 30000), (40000, 8, 16, 40000)], ids=str
+    "sizes",
+    [
+        (1, 1, 1, 1),
+        (70, 3, 40, 50),
+        (300, 3, 5, 900),
+        (3000, 7, 4096, 30000),
+        (40000, 8, 16, 40000),
+    ],
+    ids=str,
 )
 def test_gpu_sorts_choices_stably(gpu, on_gpu, sizes):
     on_gpu("fastest", check_sorting, *sizes)

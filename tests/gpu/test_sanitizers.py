@@ -92,7 +92,8 @@ def test_the_kernels_are_clean(own_rig, tmp_path, tool):
 
 
 def check_matmuls_and_experts():
-    test_grouped_matmul.check(test_grouped_matmul.Case(300, 136, 264, (2, 1)))
+    test_experts.check_sorting(700, 3, 5, 2000)
+    test_grouped_matmul.check(test_grouped_matmul.Case(150, 72, 136, (2, 1)))
     for kind, dtype in {"clamped": "bfloat16", "relu": "float32"}.items():
         test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), kind, dtype))
 

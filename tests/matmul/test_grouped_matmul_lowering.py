@@ -55,10 +55,17 @@ def test_float64_and_other_makers_gpus_get_loops():
         assert kernels_and_loops(lower((2, 3), "float64")) == (0, 3)
 
 
-def test_an_export_from_a_machine_with_no_gpu_needs_no_custom_call():
+def test_an_export_has_the_kernels_only_when_it_asks_for_them(monkeypatch):
     program, operands = traced((2, 3))
-    exported = jax.export.export(program, platforms=["cuda"])(*operands)
+    with pytest.warns(match="because the program is exported"):
+        exported = jax.export.export(program, platforms=["cuda"])(*operands)
     assert kernels_and_loops(exported.mlir_module()) == (0, 3)
+
+    monkeypatch.setenv("JAX_MOE_COMM_MATMUL", "fastest")
+    program, operands = traced((2, 4))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_moe_comm_grouped_matmul")]
+    exported = jax.export.export(program, platforms=["cuda"], disabled_checks=allowed)(*operands)
+    assert kernels_and_loops(exported.mlir_module()) == (3, 0)
 
 
 def test_a_gpu_without_the_kernels_says_why_it_is_slow():

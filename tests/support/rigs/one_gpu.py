@@ -24,6 +24,8 @@ def _with_kernels(kernels, function, arguments):
 @contextlib.contextmanager
 def gpu_process(*options, **settings):
     """Gives `run(kernels, function, *arguments)`. The options are those of a `Rig`."""
+    # The oracles of many such processes run side by side, so BLAS must not take every core in each.
+    settings["OPENBLAS_NUM_THREADS"] = "1"
     with contextlib.closing(rigs.Rig("gpus", "xla", *options, **settings)) as rig:
         yield lambda kernels, function, *arguments: rig.run(
             lambda _: _with_kernels(kernels, function, arguments), 1
