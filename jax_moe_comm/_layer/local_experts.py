@@ -53,8 +53,19 @@ def by_slot(group: Group, params: Params, spare_experts: Array | None) -> dict[s
     if spare_experts is None:
         return biases | {name: [weight] for name, weight in matrices.items()}
     # The matmul takes own and borrowed matrices apart, which spares a copy.
-    members = {n: list(own_and_borrowed(group, w, spare_experts)) for n, w in matrices.items()}
+    if group._team.is_on_cpus:
+        borrowed = _borrowed_together(group, list(matrices.values()), spare_experts)
+        members = {n: [w, b] for (n, w), b in zip(matrices.items(), borrowed, strict=True)}
+    else:
+        members = {n: list(own_and_borrowed(group, w, spare_experts)) for n, w in matrices.items()}
     return members | (biases and joined_with_borrowed(group, biases, spare_experts))
+
+
+def _borrowed_together(group: Group, matrices: list[Array], spare_experts: Array) -> list[Array]:
+    """On CPUs every round of a call is written out, so one call compiles much sooner than three."""
+    stacked = jnp.stack([matrix.reshape(len(matrix), -1) for matrix in matrices], 1)
+    parts = jnp.unstack(own_and_borrowed(group, stacked, spare_experts)[1], axis=1)
+    return [part.reshape(matrix.shape) for part, matrix in zip(parts, matrices, strict=True)]
 
 
 def batched(kind: ExpertKind, params: Params, rows: Array) -> Array:
