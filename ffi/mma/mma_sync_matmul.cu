@@ -63,8 +63,11 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
   int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // The compiler then knows it to be uniform.
   int first_row = warp / kWarpsAcross * kWarpRows, first_chunk = warp % kWarpsAcross * kWarpChunks;
   int chunks = first_row < tile.rows ? tile.chunks - first_chunk : 0;
+  // Without the shuffle, every step would read this from a special register again.
+  uint32_t ring_address = __shfl_sync(kAllLanes, shared_address(ring), 0);
   auto chunk_in = [&](int stage, int chunk) {
-    return ring + (stage * problem.stage_chunks + chunk) * kChunkBytes;
+    uint32_t address = ring_address + (stage * problem.stage_chunks + chunk) * kChunkBytes;
+    return static_cast<char*>(__cvta_shared_to_generic(address));
   };
 
   using OwnCopier = Copier<Element, kResult, kBlockThreads>;

@@ -64,16 +64,27 @@ T* checked(const ffi::AnyBuffer& buffer, ffi::DataType type, std::initializer_li
   return static_cast<T*>(buffer.untyped_data());
 }
 
+bool overlap(const ffi::AnyBuffer& a, const ffi::AnyBuffer& b) {
+  auto start = [](const ffi::AnyBuffer& buffer) { return uintptr_t(buffer.untyped_data()); };
+  return start(a) < start(b) + b.size_bytes() && start(b) < start(a) + a.size_bytes();
+}
+
 // A call's operands and results. Those of one role keep their order.
 class BuffersByRole {
  public:
   BuffersByRole(ffi::RemainingArgs operands, ffi::RemainingRets results,
                 ffi::Span<const int32_t> roles) {
     require(roles.size() == operands.size() + results.size(), "roles", "is malformed");
-    for (size_t i = 0; i < roles.size(); ++i) {
-      buffers_[MatmulRole(roles[i])].push_back(
-          i < operands.size() ? *operands.get<ffi::AnyBuffer>(i)
-                              : **results.get<ffi::AnyBuffer>(i - operands.size()));
+    for (size_t i = 0; i < operands.size(); ++i)
+      buffers_[MatmulRole(roles[i])].push_back(*operands.get<ffi::AnyBuffer>(i));
+    for (size_t i = 0; i < results.size(); ++i) {
+      ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+      for (size_t j = 0; j < operands.size(); ++j) {
+        require(!overlap(result, *operands.get<ffi::AnyBuffer>(j)), "XLA",
+                "has given a matmul's result the memory of its operand: pass the operand through "
+                "jax.lax.optimization_barrier");
+      }
+      buffers_[MatmulRole(roles[operands.size() + i])].push_back(result);
     }
   }
 

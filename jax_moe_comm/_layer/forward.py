@@ -93,7 +93,9 @@ def _on_one_device(
     run: Callable[..., Results] = functools.partial(_of_masked_tokens, layer, specs)
     if layer.kind and not layer.grouped_matmul and layer.capacity_factor is None:
         policy = keeping_little(layer.axes.group.size) if layer.chunks == 1 else _KEEPS_NO_CHUNK
-        run = jax.checkpoint(run, policy=policy)
+        # prevent_cse is for copies of the weights, which XLA would otherwise save after all.
+        is_rounded = stored["up"].dtype != tokens.dtype
+        run = jax.checkpoint(run, policy=policy, prevent_cse=is_rounded or bool(layer.axes.fsdp))
     return run(stored, tokens, is_real, choices)
 
 

@@ -56,7 +56,11 @@ def through_experts(
 ) -> tuple[Array, Usage]:
     run: Callable[..., Any] = functools.partial(_weighting_outputs, ep, kind, balances, wire)
     run = functools.partial(_weighting_inputs, run) if weight_inputs else run
-    return jax.checkpoint(run, policy=keeping_little(ep.size))(x, ids, weights, params)
+    # With prevent_cse, a barrier keeps XLA from saving the copies after all. Where there are none,
+    # it would only make one, of the weights that a scan slices.
+    copies = balances or weight_inputs or any(w.dtype != x.dtype for w in params.values())
+    run = jax.checkpoint(run, policy=keeping_little(ep.size), prevent_cse=copies)
+    return run(x, ids, weights, params)
 
 
 def _weighting_inputs(

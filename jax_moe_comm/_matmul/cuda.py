@@ -1,6 +1,5 @@
 """The implementation for NVIDIA GPUs: the kernels of ffi/mma, whose calls.h says what they do."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,6 +38,10 @@ class Kernels:
     def multiply(
         self, product: Product, sizes: Array, rows: list[Array], weights: list[list[Array]]
     ) -> Array:
+        # If the rows are a slice of an array that the result goes back into, XLA would give both
+        # the same memory. The barrier prevents that, but also keeps exchanges from running beside
+        # the call. Without it, the handler refuses such a call.
+        rows = rows if product.shared_sms else lax.optimization_barrier(rows)
         gives_inputs = product.result == "inputs"
         operands = {
             Role.OUTPUTS if gives_inputs else Role.INPUTS: rows,
@@ -127,20 +130,12 @@ def call(
 ) -> list[Array]:
     """Calls a handler of ffi/xla/expert_handlers.cc.
 
+    XLA passes it slices without copying them, such as one layer's weights in a scan.
     `nanoseconds` tells XLA's scheduler how many such kernels it takes to hide an exchange.
     """
     ffi_call = jax.ffi.ffi_call(target_name("direct", handler), results)
-    # The barriers keep XLA's dynamic-slice fusion from taking the call in, which could let an
-    # operand overlap a result.
-    operands = lax.optimization_barrier(operands)
-    timed = (
-        contextlib.nullcontext()
-        if nanoseconds is None
-        else set_xla_metadata(latency_metadata=nanoseconds)
-    )
-    with timed:
-        arrays = ffi_call(*operands, **attributes)
-    return lax.optimization_barrier(list(arrays))
+    with set_xla_metadata(**({} if nanoseconds is None else {"latency_metadata": nanoseconds})):
+        return list(ffi_call(*operands, **attributes))
 
 
 def padded_shape(shape: tuple[int, ...], widths: int) -> tuple[int, ...]:

@@ -62,7 +62,9 @@ class Case:
 
     def call(self, ids, arrays):
         ends = np.cumsum(self.members)[:-1]
-        members = {n: jnp.split(a, ends) for n, a in arrays.items() if a.ndim == 3}
+        members = {
+            n: jnp.split(a, ends) if ends.size else [a] for n, a in arrays.items() if a.ndim == 3
+        }
         return run_experts(self.settings, ids, arrays | members)[0]
 
 

@@ -1,5 +1,7 @@
 """The checks of test_experts.py on a GPU, with each kind of kernels."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +76,29 @@ def check_same_bits():
 @with_all_kernels
 def test_gpu_repeats_its_bits(gpu, on_gpu, kernels):
     on_gpu(kernels, check_same_bits)
+
+
+def check_scan_over_layers():
+    """XLA passes each layer's weights, pre-activations and gradients as slices of their stacks."""
+    case, rng = Case(256, 2, 256, 128, (4,)), np.random.default_rng(0)
+    ids, layers = np.int32(next(case.draw_ids(rng))), [case.draw_arrays(rng) for _ in range(4)]
+    stack = jax.tree.map(lambda *arrays: np.stack(arrays), *layers)
+
+    def run(unroll, x, stack):
+        def layer(x, arrays):
+            return case.call(ids, arrays | {"x": x}), None
+
+        y, pull_back = jax.vjp(lambda *both: jax.lax.scan(layer, *both, unroll=unroll)[0], x, stack)
+        return y, pull_back(x)
+
+    programs = (jax.jit(functools.partial(run, unroll)) for unroll in (False, True))
+    looped, unrolled = (jax.device_get(program(layers[0]["x"], stack)) for program in programs)
+    assert np.isfinite(looped[0]).all()
+    jax.tree.map(np.testing.assert_array_equal, looped, unrolled)
+
+
+def test_gpu_takes_slices_in_a_scan(gpu, on_gpu):
+    on_gpu("fastest", check_scan_over_layers)
 
 
 def check_far_offsets():

@@ -108,6 +108,33 @@ def test_gpu_runs_under_transforms(gpu, on_gpu):
     on_gpu("fastest", check_transforms)
 
 
+def check_result_in_place_of_the_rows():
+    """Each turn of the loop replaces its rows, which later tiles of the same matmul still need."""
+    rng, sizes = np.random.default_rng(0), np.int32([3000, 1096])
+    rows, weights = (
+        rng.integers(-1, 2, shape).astype("bfloat16")
+        for shape in [(3, 4096, 2048), (3, 2, 2048, 2048)]
+    )
+
+    @jax.jit
+    def in_place(rows, weights):
+        def turn(i, rows):
+            product = moe.grouped_matmul(
+                *(jax.lax.dynamic_index_in_dim(a, i, keepdims=False) for a in (rows, weights)),
+                sizes,
+            )
+            return jax.lax.dynamic_update_index_in_dim(rows, product, i, 0)
+
+        return jax.lax.fori_loop(0, len(rows), turn, rows)
+
+    for got, *operands in zip(in_place(rows, weights), rows, weights, strict=True):
+        assert jnp.array_equal(got, moe.grouped_matmul(*operands, sizes))
+
+
+def test_gpu_lets_a_result_replace_its_rows(gpu, on_gpu):
+    on_gpu("fastest", check_result_in_place_of_the_rows)
+
+
 def check_far_offsets(rows, width, groups):
     """Only the last group has operands that are not zero, and it lies past 2**31 values."""
     sizes = np.int32([rows - 100, *[0] * (groups - 2), 100])

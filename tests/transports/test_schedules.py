@@ -4,6 +4,7 @@ That takes JAX's CUDA plugin, but neither a GPU nor CUDA's libraries.
 """
 
 import functools
+import importlib.util
 import re
 import types
 
@@ -140,6 +141,24 @@ def test_grouped_matmuls_that_share_sms_go_between_each_start_and_done(mesh):
     with patched(selection, "_obstacle", lambda _: None):  # This install may have no kernels.
         calls = schedule(lower(mesh, program))
     assert calls == [("dispatch", ["grouped_matmul"]), ("combine", ["grouped_matmul"])]
+
+
+@pytest.mark.parametrize("passes", ["forwards", "both"])
+def test_a_scan_over_layers_copies_no_weights(mesh, passes):
+    if not importlib.util.find_spec("_jax_moe_comm_cuda"):
+        pytest.skip("XLA passes slices only to calls whose handlers it knows")
+    one = Mesh(mesh.devices[:1], ("ep",))
+    sizes = {"num_experts": 64, "top_k": 2, "param_dtype": jnp.bfloat16}
+    layer = moe.Layer(moe.Group(one, "ep", transport="direct"), 1024, 1024, **sizes)
+    shapes, _ = jax.eval_shape(layer.init, jax.random.key(0))
+    stack = {name: shaped(one, 3, *like.shape, spec=None) for name, like in shapes.items()}
+
+    def loss(stack, x):
+        return lax.scan(lambda x, params: (layer(params, {}, x)[0], None), x, stack)[0].sum()
+
+    program = jax.jit(loss if passes == "forwards" else jax.grad(loss))
+    compiled = program.lower(stack, shaped(one, 16, 1024)).compile(OPTIONS)
+    assert compiled.memory_analysis().temp_size_in_bytes < shapes["up"].size
 
 
 @pytest.mark.parametrize(("options", "expected"), [({}, 0), ({"shared_sms": 20}, 20)])
