@@ -76,6 +76,38 @@ def test_it_matches_a_dense_layer(rig, name):
     assert usage.rows.max() == busiest
 
 
+@pytest.mark.rigs("cpu", "threads-direct")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_forward_mode_and_second_derivatives_match_a_dense_layer(rig, ranks):
+    rng = np.random.default_rng(101)
+    ids = draw_ids(rng, ranks, 40, TOP_K, ranks * LOCAL, "skewed")
+    params = {name: draw(rng, (ranks, LOCAL, *shape)) / 4 for name, shape in SHAPES.items()}
+    arrays = draw(rng, (ranks, 40, HIDDEN)), draw(rng, ids.shape), params
+
+    def derivatives(layer, arrays):
+        def value_and_gradients(*arrays):
+            y, pull_back = jax.vjp(layer, *arrays)
+            return y, pull_back(y)
+
+        with jax.default_matmul_precision("highest"):
+            return jax.jvp(value_and_gradients, arrays, jax.tree.map(jnp.cos, arrays))[1]
+
+    def calls(ep, ids, *arrays):
+        return derivatives(lambda x, *rest: moe.routed_experts(ep, x, ids, *rest)[0], arrays)
+
+    def dense(*arrays):
+        x, weights, params, flat_ids = jax.tree.map(
+            lambda a: a.reshape(-1, *a.shape[2:]), (*arrays, ids)
+        )
+        y = layer_oracle.routed(jnp, moe.SwiGLU(), params, x, flat_ids, weights, False)
+        return y.reshape(arrays[0].shape)
+
+    expected = jax.device_get(jax.jit(functools.partial(derivatives, dense))(arrays))
+    jax.tree.map(
+        functools.partial(assert_close, tolerance=1e-4), run(rig, calls, ids, *arrays), expected
+    )
+
+
 def on_two_cpus(function, *arguments):
     ep = moe.Group(Mesh(jax.devices()[:2], ("ep",)), "ep")
     return jax.jit(by_rank(functools.partial(function, ep), ep.mesh))(*arguments)
