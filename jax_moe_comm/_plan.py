@@ -166,8 +166,12 @@ class Path:
     follows_kernels: bool = False
     must_fit: bool = False  # Whether it is a fault for a dispatch to drop a choice.
     traffic: Traffic | None = None  # In a hop, where the placement's shape would overstate it.
+    # False where whatever made the rows reads no unused row of their cotangent.
+    pads_cotangents: bool = True
 
-    def with_zero_padding(self) -> "Path":
+    def for_cotangents(self) -> "Path":
+        if not self.pads_cotangents:
+            return self
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, zero_padding=True))
 
     def combines_bits(self, placement: Placement) -> bool:

@@ -21,6 +21,7 @@ from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerRank, Ragged
 from jax_moe_comm._ops import names
 from jax_moe_comm._ops.balance import balance
+from jax_moe_comm._ops.redispatch_and_combine import combine
 from jax_moe_comm._parts.experts import ExpertKind
 from jax_moe_comm._plan import sum_dtype
 from jax_moe_comm._route import Route
@@ -111,7 +112,9 @@ def _weighting_outputs(
         dispatch = _dispatch_packed if is_packed else _dispatch_per_rank
         tokens, slot_ids, route = dispatch(ep, x, ids, weights, settings.slots, wire)
         sums, sizes = run_experts(settings, slot_ids, arrays | tokens)
-        y = ep.combine(sums.reshape(*route._layout.shape, -1), route, wire=wire)
+        sums = sums.reshape(*route._layout.shape, -1)
+        with jax.named_scope("moe_combine"):
+            y = combine(team, sums, route, None, wire, pads_cotangents=False)
         load, dropped = route.expert_load if load is None else load, route.dropped + route.invalid
     return y, Usage(load, dropped, _total(sizes))
 

@@ -4,11 +4,12 @@
 token. A weighted redispatch can also take each row's dot product with its token, which is the
 gradient of the weights. So together they are closed under differentiation.
 
-A cotangent of received rows always has zero padding: whatever the layout leaves unspecified on the
-way forward, nothing read those rows, so their gradient is zero. Derivatives pass straight through a
-wire, so tangents and cotangents are never quantised.
+By default a cotangent of received rows has zero padding: whatever the layout leaves unspecified on
+the way forward, nothing read those rows, so their gradient is zero. Derivatives pass straight
+through a wire, so tangents and cotangents are never quantised.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,8 +50,11 @@ def redispatch(team: Team, x: Any, route: Route, weights: Any, wire: Any) -> Any
     return payload.from_matrices(name_rows(rows), path.layout.shape)
 
 
-def combine(team: Team, y: Any, route: Route, weights: Any, wire: Any) -> jax.Array:
+def combine(
+    team: Team, y: Any, route: Route, weights: Any, wire: Any, pads_cotangents: bool = True
+) -> jax.Array:
     path, placement = _follow(team, route)
+    path = dataclasses.replace(path, pads_cotangents=pads_cotangents)
     y = checks.array("y", y)
     checks.floating("y", y)
     checks.leading_shape("y", y, path.layout.shape, "like the rows that dispatch returned")
@@ -148,7 +152,7 @@ def _transposing(rule: Callable[..., Values]) -> Callable[..., Values]:
         known = [None if ad.is_undefined_primal(operand) else operand for operand in rest]
         results = [None] * len(rest)
         if not all(map(is_zero, cotangents)):
-            results = list(rule(path.with_zero_padding(), placement, cotangents, known, **params))
+            results = list(rule(path.for_cotangents(), placement, cotangents, known, **params))
         return [None] * len(placement) + results
 
     return transpose

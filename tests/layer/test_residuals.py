@@ -109,6 +109,14 @@ def calls_of_a_step(ranks, wrap=lambda function: function, trained=None, **optio
     return calls_in(step, params, x)
 
 
+@pytest.mark.parametrize("ranks", [4, 16])
+def test_no_exchange_fills_unused_rows_with_zeros(ranks):
+    layer, params, _, x = abstract_layer(ranks)
+    program = jax.jit(jax.grad(lambda *both: layer(both[0], {}, both[1])[0].sum(), (0, 1)))
+    text = program.trace(params, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert set(re.findall(r"dispatch\w*\(.*zero_padding = (\w+)", text)) == {"false"}
+
+
 def saving(*names):
     policy = jax.checkpoint_policies.save_only_these_names(*names)
     return functools.partial(jax.checkpoint, policy=policy)

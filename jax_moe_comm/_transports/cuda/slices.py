@@ -34,7 +34,7 @@ def reduce_slices(team: Team, slices: Slices, y: Array, rows: int) -> Array:
     placements = _Placements(team, slices, (rows, y.shape[1]), len(y))
 
     def fetch(placement: Placement, y: Array) -> Array:
-        return calls.combine(placements.path.with_zero_padding(), placement, y, None, None)
+        return calls.combine(placements.path.for_cotangents(), placement, y, None, None)
 
     def add_up(y: Array) -> Array:
         zeros = vary(jnp.zeros((rows, y.shape[1]), sum_dtype(y.dtype)), varying_axes(y))
