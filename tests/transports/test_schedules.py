@@ -145,8 +145,8 @@ def test_grouped_matmuls_that_share_sms_go_between_each_start_and_done(mesh):
 
 @pytest.mark.parametrize("passes", ["forwards", "both"])
 def test_a_scan_over_layers_copies_no_weights(mesh, passes):
-    if not importlib.util.find_spec("_jax_moe_comm_cuda"):
-        pytest.skip("XLA passes slices only to calls whose handlers it knows")
+    if jax.__version_info__ < (0, 11) or not importlib.util.find_spec("_jax_moe_comm_cuda"):
+        pytest.skip("XLA passes slices only from jax 0.11 on, and to handlers that it knows")
     one = Mesh(mesh.devices[:1], ("ep",))
     sizes = {"num_experts": 64, "top_k": 2, "param_dtype": jnp.bfloat16}
     layer = moe.Layer(moe.Group(one, "ep", transport="direct"), 1024, 1024, **sizes)
