@@ -64,7 +64,7 @@ struct RowFormat {
 // The first operand is the rank's position, and the first result is scratch memory.
 class Frame {
  public:
-  // `areas` has where each field's part of that starts, and then the room for copies of operands.
+  // `areas` has each field's offset in scratch memory, and then that of the operands' copies.
   Frame(cudaStream_t stream, const CallAttributes& attributes, Integers areas,
         ffi::RemainingArgs operands, ffi::RemainingRets results)
       : operands_(operands), results_(results), areas_(areas) {

@@ -3,7 +3,7 @@
 Only the tokens, the pre-activations and the sorting are needed later. With a for the activation, s
 for a row's weight and g = dy @ down.T, the gradient of s is g . a, that of the pre-activations
 comes from s * g, and that of `down` from s * a. So neither a nor the experts' output is kept. The
-method is SonicMoE's (Guo and others, 2025).
+method is SonicMoE's.
 
 `arrays` holds the tokens as "x", their `[U, k]` factors as "weights", and the experts' arrays by
 name. A matrix is a list of members, and a bias has a row for each slot.
