@@ -86,10 +86,14 @@ add_library(moe_core STATIC
   ffi/algos/direct/dispatch.cu
   ffi/algos/direct/lend.cu
   ffi/algos/direct/weighted_redispatch.cu
+  ffi/algos/fused/fetch.cu
+  ffi/algos/fused/fused.cu
+  ffi/algos/fused/send_sums.cu
   ffi/algos/low_latency/combine.cu
   ffi/algos/low_latency/dispatch.cu
+  ffi/route/balance.cu
   ${on_any_backend})
-target_link_libraries(moe_core PUBLIC moe_runtime)
+target_link_libraries(moe_core PUBLIC moe_runtime moe_mma)
 
 # The experts' kernels. Those with wgmma need sm_90a, whichever name the list has for Hopper.
 add_library(moe_mma STATIC
@@ -105,8 +109,10 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all-major)")
 endif()
 
 add_executable(kernel_bench
-  benchmarks/kernel_bench.cc benchmarks/round_trip.cc benchmarks/splits.cc benchmarks/tokens.cu)
+  benchmarks/kernel_bench.cc benchmarks/layer.cc benchmarks/layer_arrays.cu benchmarks/round_trip.cc
+  benchmarks/splits.cc benchmarks/tokens.cu)
 target_link_libraries(kernel_bench PRIVATE moe_core)
+target_compile_options(kernel_bench PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
 if(NOT SKBUILD)
   return()
 endif()
@@ -123,7 +129,8 @@ function(find_python_package variable name)
 endfunction()
 
 find_python_package(jaxlib_dir jaxlib)
-add_library(moe_handlers OBJECT ffi/xla/handlers.cc ffi/xla/xla_endpoint.cc)
+add_library(moe_handlers OBJECT
+  ffi/xla/fused_frame.cc ffi/xla/handlers.cc ffi/xla/matmul_frame.cc ffi/xla/xla_endpoint.cc)
 target_include_directories(moe_handlers SYSTEM PUBLIC "${jaxlib_dir}/include")
 
 function(add_module name)
@@ -138,8 +145,8 @@ endfunction()
 
 add_module(_jax_moe_comm_cuda
   ffi/xla/module.cc ffi/xla/local_handlers.cc ffi/xla/expert_handlers.cc
-  ffi/route/balance.cu ffi/runtime/link_test.cu)
-target_link_libraries(_jax_moe_comm_cuda PRIVATE moe_core moe_mma)
+  ffi/runtime/link_test.cu)
+target_link_libraries(_jax_moe_comm_cuda PRIVATE moe_core)
 
 if(JAX_MOE_COMM_NVSHMEM)
   find_python_package(nvshmem_dir nvidia.nvshmem)

@@ -1,13 +1,32 @@
 // The kernel benchmarks. Each prints one JSON line per size. `copy_rate` is in bytes a microsecond.
 #pragma once
 
+#include <cstdio>
+
 #include "options.h"
 #include "rig.h"
+#include "routings.h"
 
 namespace moe::bench {
 
 void time_round_trips(const Rig& rig, const Options& options, double copy_rate);
 void time_splits(const Rig& rig, const Options& options, double copy_rate);
+void time_layers(const Rig& rig, const Options& options);
+
+// Opens a size's line.
+inline void print_sizes(const Rig& rig, int hidden, const Choices& choices) {
+  std::printf(
+      "{\"ranks\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, \"top_k\": %d, "
+      "\"tokens\": %d, ",
+      choices.ranks, rig.sms(), hidden, choices.experts, choices.top_k, choices.tokens);
+  if (rig.link_rate() != 0) std::printf("\"link_rate\": %g, ", rig.link_rate());
+}
+
+inline Choices choices_of(const Options& options, int tokens) {
+  Choices choices{options.numbers[0], options.numbers[2], options.numbers[3], tokens, {}};
+  options.routing.empty() ? choices.draw(options.skew) : choices.read(options.routing);
+  return choices;
+}
 
 // A dispatch with room for its route, but no ids and no payload.
 inline Dispatch make_dispatch(Arrays& arrays, const Layout& layout, int ranks, int tokens,

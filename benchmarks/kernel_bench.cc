@@ -16,8 +16,12 @@ int main(int count, char** words) {
     Rig rig(first.numbers[0], first.sms, first.chosen_transport(), first.fenced,
             first.once ? 20 : 5);
     for (const Options& options : runs) {
-      rig.configure(options.link_delay_ns, options.algorithm);
-      (options.splits ? time_splits : time_round_trips)(rig, options, copy_rate);
+      rig.configure(options.link_delay_ns, options.link_rate, options.algorithm);
+      if (options.inner) {
+        time_layers(rig, options);
+      } else {
+        (options.splits ? time_splits : time_round_trips)(rig, options, copy_rate);
+      }
     }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

@@ -23,6 +23,9 @@ constexpr char kUsage[] =
     "  --keep-quantized   with --wire fp8: time a dispatch with dequantize=False and a plain one\n"
     "  --algorithm auto|direct|low_latency   the last is taken wherever the call fits its cells\n"
     "  --link-delay NS    delay every flag between ranks; needs JAX_MOE_COMM_FAULT_INJECTION=ON\n"
+    "  --link-rate GB_S   hold the bytes that leave each rank, and those that enter it, to this\n"
+    "                     rate; it needs the same build\n"
+    "  --layer INNER      time routed_experts' kernels with SwiGLU, instead of round trips\n"
     "  --rotate    take turns among so many inputs and outputs that none is in the L2 cache\n"
     "  --routing FILE     int32 ids, [tokens, TOP_K], which are cut into a run for each rank\n"
     "  --sms N     SMs for each rank, instead of an even share of the GPU\n"
@@ -42,6 +45,8 @@ struct Options {
   LowLatency algorithm = LowLatency::kBySize;
   std::string routing;
   int link_delay_ns = 0;
+  double link_rate = 0;  // In bytes a nanosecond, or 0 for links as fast as memory.
+  int inner = 0;
   int sms = 0;
   int skew = 1;
   bool keep_quantized = false;
@@ -66,6 +71,11 @@ struct Options {
       } else if (*word == "--link-delay") {
         std::string delay = value();
         link_delay_ns = delay == "0" ? 0 : positive(delay);
+      } else if (*word == "--link-rate") {
+        link_rate = std::atof(value().c_str());
+        require(link_rate > 0, "--link-rate must be a positive number");
+      } else if (*word == "--layer") {
+        inner = positive(value());
       } else if (*word == "--keep-quantized") {
         keep_quantized = true;
       } else if (*word == "--rotate") {
@@ -99,6 +109,14 @@ struct Options {
     require(routing.empty() || skew == 1, "--routing and --skew exclude each other");
     bool is_direct = chosen_transport() == Transport::kDirect;
     require(is_direct || algorithm == LowLatency::kBySize, "--algorithm needs --transport direct");
+    if (inner) {
+      require(is_direct && wire == Wire::kPlain && !splits && !rotate,
+              "--layer needs --transport direct, and takes none of --wire, --splits and --rotate");
+      require(numbers[0] > 1 && numbers[2] % numbers[0] == 0 && 2 * numbers[2] <= kMaxExperts,
+              "--layer needs 2 or more RANKS, which divide at most 2048 EXPERTS");
+      require(numbers[1] % kMatmulWidthMultiple == 0 && inner % kMatmulWidthMultiple == 0,
+              "--layer needs multiples of 8 as HIDDEN and INNER");
+    }
     require(
         !keep_quantized || (is_direct && wire == Wire::kFp8 && numbers[1] % kFp8Block == 0),
         "--keep-quantized needs --wire fp8, --transport direct and a multiple of 128 as HIDDEN");

@@ -10,6 +10,7 @@
 
 #include "algos/calls.h"
 #include "base/driver.h"
+#include "base/kernels.h"
 #include "runtime/endpoint.h"
 
 namespace moe::bench {
@@ -109,7 +110,8 @@ class Rig {
                               {},
                               /*has_fifos=*/transport == Transport::kStream,
                               fenced,
-                              /*networked=*/false};
+                              /*networked=*/false,
+                              prepare_current_device().has_hopper_kernels};
       auto& endpoint = endpoints_.emplace_back(std::make_unique<Endpoint>(options));
       peers.push_back({endpoint->allocate_workspace(), {}, /*is_in_this_process=*/true});
       callers_.push_back({endpoint->view(),
@@ -125,20 +127,30 @@ class Rig {
 
   int ranks() const { return callers_.size(); }
   int sms() const { return sms_; }
+  double link_rate() const { return link_rate_; }
+  // What the busiest link carried in one direction during a step that was last timed, over its
+  // rate.
+  double link_us() const { return link_us_; }
   size_t workspace_bytes() const { return callers_[0].self.workspace_bytes(); }
 
   // Applies to the steps that are timed from now on.
-  void configure(uint64_t link_delay_ns, LowLatency algorithm) {
+  void configure(uint64_t link_delay_ns, double link_rate, LowLatency algorithm) {
+#ifdef MOE_NO_FAULT_INJECTION
+    if (link_rate != 0) throw std::runtime_error("this build has no hooks that pace links");
+#endif
+    link_rate_ = link_rate;
+    links_ = link_rate != 0 ? arrays_.upload(std::vector<PacedLink>(2 * ranks())) : nullptr;
     uint32_t points = link_delay_ns ? 1 << int(DelayPoint::kBeforeSignal) : 0;
     for (int rank = 0; rank < ranks(); ++rank) {
       endpoints_[rank]->inject_faults({points, 0, link_delay_ns}, kWindowRanks, algorithm);
       callers_[rank].self = endpoints_[rank]->view();
+      if (links_) callers_[rank].self.pacing = {links_, float(kTicksPerNs / link_rate)};
     }
   }
 
   // The median time of a step, with every rank replaying a graph of `steps` of them.
-  double time_us(int steps, const Step& step, bool flushes_cache = false) const {
-    constexpr int kReplays = 7;
+  double time_us(int steps, const Step& step, bool flushes_cache = false, int replays = 7) const {
+    if (links_) check(cudaMemset(links_, 0, 2 * ranks() * sizeof(PacedLink)), "clearing the links");
     std::vector<cudaGraphExec_t> graphs;
     for (const Caller& caller : callers_) graphs.push_back(record(caller, steps, step));
     synchronize();
@@ -148,7 +160,7 @@ class Rig {
     Arrays arrays;
     char* other_memory = flushes_cache ? arrays.make<char>(cache_flush_bytes()) : nullptr;
     std::vector<double> times;
-    for (int i = 0; i < kReplays; ++i) {
+    for (int i = 0; i < replays; ++i) {
       if (flushes_cache) {
         check(cudaMemset(other_memory, i, cache_flush_bytes()), "flushing the cache");
         synchronize();
@@ -159,8 +171,11 @@ class Rig {
       synchronize();
     }
     for (cudaGraphExec_t graph : graphs) cudaGraphExecDestroy(graph);
+    link_us_ = 0;
+    for (const PacedLink& link : links_ ? download(links_, 2 * ranks()) : std::vector<PacedLink>{})
+      link_us_ = std::max(link_us_, link.bytes / link_rate_ / 1e3 / steps / replays);
     std::sort(times.begin(), times.end());
-    return times[kReplays / 2];
+    return times[replays / 2];
   }
 
  private:
@@ -217,6 +232,9 @@ class Rig {
 
   int gpu_sms_;
   int sms_;
+  double link_rate_ = 0;
+  PacedLink* links_ = nullptr;
+  mutable double link_us_ = 0;
   Arrays arrays_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
   std::vector<Caller> callers_;

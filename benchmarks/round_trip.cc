@@ -7,6 +7,8 @@
 //   per_rank_mib, ragged_mib   a rank's buffers and workspace
 //   rows_sent       the rows that crossed, over all ranks, counted from the placement
 //   row_bytes       a row on the wire, without flags
+//   link_us, per_rank_link_us  with --link-rate: what the busiest link carries in one direction
+//                   during a round trip in Ragged or in PerRank, over the rate
 //   floor_us, ragged_floor_us  reading and writing each row once, at the GPU's measured copy rate.
 //                   That bounds only batches too large for the L2 cache
 #include <cmath>
@@ -28,10 +30,7 @@ struct Problem : Choices {
   Codec codec;
 
   int64_t row_bytes() const { return hidden * sizeof(uint16_t); }
-  int64_t wire_row_bytes() const {
-    int64_t whole = row_bytes() / kMaxMessageBytes, rest = row_bytes() % kMaxMessageBytes;
-    return whole * codec.packed_bytes(kMaxMessageBytes) + (rest ? codec.packed_bytes(rest) : 0);
-  }
+  int64_t wire_row_bytes() const { return codec.wire_bytes(row_bytes()); }
 
   // No two sets of inputs have the same tokens.
   Tokens tokens_of(int set, int rank) const {
@@ -168,6 +167,10 @@ struct Measurement {
         combines[set].push_back(prepare_combine(problem, dispatches[set][rank], rank, arrays));
     }
     report("", dispatches, combines);
+    if (rig.link_rate() != 0) {
+      bool is_ragged = layout.kind == LayoutKind::kRagged;
+      std::printf("\"%slink_us\": %.1f, ", is_ragged ? "" : "per_rank_", rig.link_us());
+    }
     verify(problem, layout, combines);
     std::printf("\"%s_mib\": %.1f, ", name,
                 (arrays.bytes() / sets() / problem.ranks + rig.workspace_bytes()) / 0x1p20);
@@ -229,10 +232,7 @@ void time_size(const Rig& rig, const Options& options, const Problem& problem, d
                      problem,
                      "ragged",
                      {LayoutKind::kRagged, capacity, problem.local_experts(), 1, false, false}};
-  std::printf(
-      "{\"ranks\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, \"top_k\": %d, "
-      "\"tokens\": %d, ",
-      problem.ranks, rig.sms(), problem.hidden, problem.experts, problem.top_k, problem.tokens);
+  print_sizes(rig, problem.hidden, problem);
   std::printf("\"transport\": \"%s\", \"wire\": \"%s\", \"row_bytes\": %ld, ",
               kTransportNames[options.transport].c_str(), kWireNames[int(options.wire)].c_str(),
               problem.wire_row_bytes());
@@ -265,10 +265,8 @@ void time_size(const Rig& rig, const Options& options, const Problem& problem, d
 void time_round_trips(const Rig& rig, const Options& options, double copy_rate) {
   const std::vector<int>& numbers = options.numbers;
   for (size_t i = 4; i < numbers.size(); ++i) {
-    Problem problem{{numbers[0], numbers[2], numbers[3], numbers[i], {}},
-                    numbers[1],
-                    {FloatType::kBfloat16, options.wire}};
-    options.routing.empty() ? problem.draw(options.skew) : problem.read(options.routing);
+    Problem problem{
+        choices_of(options, numbers[i]), numbers[1], {FloatType::kBfloat16, options.wire}};
     time_size(rig, options, problem, copy_rate);
   }
 }

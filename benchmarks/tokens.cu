@@ -2,6 +2,7 @@
 #include <cuda_fp8.h>
 
 #include "base/constants.h"
+#include "random_bits.cuh"
 #include "tokens.h"
 
 namespace moe::bench {
@@ -15,14 +16,6 @@ constexpr int kBlockThreads = 256;
 
 // Rows are compared as unsigned numbers, so -1 stands for none.
 __device__ unsigned first_wrong;
-
-// SplitMix64's finaliser.
-__device__ uint32_t random_bits(int64_t token, uint32_t index) {
-  uint64_t bits = (uint64_t(token) << 32 | index) + 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits >> 32;
-}
 
 // A power of two for each fp8 block, so that a scale in the wrong place shows.
 __device__ float block_factor(int64_t token, int column) {

@@ -72,7 +72,8 @@ class CallBuilder {
     // The second attribute lets launches overlap, which saves a round trip about 2 us.
     cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeMemSyncDomain},
                                         {cudaLaunchAttributeProgrammaticStreamSerialization}};
-    attributes[0].val.memSyncDomain = cudaLaunchMemSyncDomainRemote;
+    attributes[0].val.memSyncDomain =
+        shares_flags_with_matmul ? cudaLaunchMemSyncDomainDefault : cudaLaunchMemSyncDomainRemote;
     attributes[1].val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config{};
     config.attrs = attributes;
@@ -93,6 +94,8 @@ class CallBuilder {
   int blocks = 1;
   int block_memory_bytes = 0;
   int warps_with_memory = kWarps;
+  // Fences of the device's scope order nothing between domains, so it then stays in the matmul's.
+  bool shares_flags_with_matmul = false;
 
  private:
   cudaStream_t stream_;

@@ -1,5 +1,5 @@
-// The calls between ranks, free of XLA and Python. Each queues one kernel, but for a combine whose
-// scratch memory holds only a part of its tokens.
+// The calls between ranks, free of XLA and Python. Each queues one kernel, but for a fused call,
+// and a combine whose scratch memory holds only a part of its tokens.
 //
 // Buffers start at multiples of 16 bytes. On `direct`, peers read or write those marked "shared",
 // which must lie in XLA's memory pool. `stream` shares none, and needs no scratch memory.
@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "comm/workspace.h"
+#include "mma/calls.h"
 #include "rows/operands.h"
 
 namespace moe {
@@ -27,17 +28,62 @@ struct Redispatch {
 // the gradients in those slots to the expert's own, in place. A rank's slots must not repeat an
 // expert.
 struct Lending {
+  static constexpr int kMostMatrices = 3;
+
   const int32_t* spare_experts;  // [ranks, spare_slots], alike on all ranks; -1 where empty
   int local_experts;
   int spare_slots;
-  int64_t expert_bytes;
+  int matrices;          // How many of an expert's matrices move.
+  int64_t expert_bytes;  // In each of them.
   FloatType type;
   bool adds_gradients;
-  char* own;    // [local_experts]
-  char* spare;  // [spare_slots], shared
+  char* own[kMostMatrices];    // [local_experts]
+  char* spare[kMostMatrices];  // [spare_slots], shared
 };
 
-using AnyCall = std::variant<Dispatch, Redispatch, WeightedRedispatch, Combine, Lending>;
+// The tokens of all ranks that have rows on this one, and those rows, as mma::SortChoices has them.
+struct SortedArrivals {
+  int source_tokens;  // On each rank.
+  int top_k;
+  int count;
+  int rows;
+  int64_t row_bytes;           // A multiple of 16.
+  const int32_t* origins;      // [count]: the token's rank times `source_tokens`, plus its index
+  const int32_t* choice_rows;  // [count, top_k]
+  const int32_t* row_tokens;   // [rows]
+};
+
+// Pulls each arrival from its rank, and lends experts.
+struct Fetch {
+  SortedArrivals arrivals;
+  const char* x;  // [source_tokens], shared
+  char* arrived;  // [count]
+  Lending lending;
+  int needed_matrices;  // The matmul reads so many of those, and the rest are for a later one.
+};
+
+// Adds up each arrival's rows and sends that sum to the token's rank, which adds those of all
+// ranks. The bits are those of mma::SumByToken and then Combine.
+struct SendSums {
+  SortedArrivals arrivals;
+  FloatType type;
+  const char* terms;     // [rows]
+  const float* weights;  // [count, top_k], or null for ones
+  // [source_tokens, top_k]: the rank of each choice that is its token's first there, or else -1.
+  const int32_t* ranks;
+  char* staging;  // [source_tokens, staging_rows()], shared scratch
+  char* out;      // [source_tokens]
+};
+
+// An exchange that is hidden behind a matmul. The matmul may read what a Fetch brings, and its
+// outputs may be the terms of a SendSums. Otherwise neither may touch what the other writes.
+struct Fused {
+  std::variant<Fetch, SendSums, Lending> exchange;
+  mma::GroupedMatmul matmul;  // With at most two members.
+  uint32_t* window_counts;    // Scratch memory for kRowWindows integers.
+};
+
+using AnyCall = std::variant<Dispatch, Redispatch, WeightedRedispatch, Combine, Lending, Fused>;
 
 struct Caller {
   RankView self;
@@ -62,8 +108,13 @@ void launch(const Caller& caller, const Dispatch& dispatch);
 void launch(const Caller& caller, const Redispatch& redispatch);
 void launch(const Caller& caller, const WeightedRedispatch& redispatch);
 void launch(const Caller& caller, const Combine& combine);
-void launch(const Caller& caller, const Lending& lending);
+void launch(const Caller& caller, const Lending& lending, int most_blocks = kMaxBlocks);
 }  // namespace direct
+
+// For the `direct` transport.
+namespace fused {
+void launch(const Caller& caller, const Fused& call);
+}  // namespace fused
 
 // For small calls of the `direct` transport. launch() needs a call that fits().
 namespace low_latency {
@@ -80,6 +131,9 @@ void launch(const Caller& caller, const WeightedRedispatch& redispatch);
 void launch(const Caller& caller, const Combine& combine);
 inline void launch(const Caller&, const Lending&) {
   throw std::runtime_error("only the direct transport has a kernel that lends experts");
+}
+inline void launch(const Caller&, const Fused&) {
+  throw std::runtime_error("only the direct transport has fused calls");
 }
 }  // namespace stream
 

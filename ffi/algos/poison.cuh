@@ -58,4 +58,13 @@ inline __device__ __noinline__ void poison(const Combine& combine) {
   fill_bytes(combine.out, combine.placement.tokens * combine.row_bytes, combine.poison);
 }
 
+inline __device__ __noinline__ void poison(const Lending& lending) {
+  int slots = lending.adds_gradients ? lending.local_experts : lending.spare_slots;
+#pragma unroll 1
+  for (int matrix = 0; matrix < lending.matrices; ++matrix) {
+    fill_bytes(lending.adds_gradients ? lending.own[matrix] : lending.spare[matrix],
+               slots * lending.expert_bytes, kNans);
+  }
+}
+
 }  // namespace moe

@@ -42,6 +42,8 @@ void launch_on_direct(const Caller& caller, const Combine& combine) {
   launch_by_size(caller, combine, combine.row_bytes);
 }
 
+void launch_on_direct(const Caller& caller, const Fused& call) { fused::launch(caller, call); }
+
 template <class Call>
 void launch_on_direct(const Caller& caller, const Call& call) {
   direct::launch(caller, call);

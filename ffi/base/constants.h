@@ -28,6 +28,9 @@ enum class DelayPoint {
   kBeforeSignal,    // Before each flag that goes to another rank, which imitates a link's latency.
   kBeforeTickets,   // As each block but the first starts, so that the first takes their work items.
   kInFlaggedStore,  // Between the parts of a flagged word or a line, which a link may tear.
+  kBeforeArrival,   // Before a fused call copies tokens that its matmul is waiting for.
+  kBeforeLending,   // Before it lends weights.
+  kBeforeTiles,     // Before a matmul starts on rows that a fused call is waiting for.
 };
 // Which calls of `direct` take the low-latency algorithm. Only tests and benchmarks change it.
 enum class LowLatency : uint8_t { kBySize, kNever, kWhereItFits };
@@ -57,6 +60,12 @@ enum class MatmulKernels : int32_t { kFastest, kMmaSync, kMmaSyncSmall };
 constexpr int kMatmulWidthMultiple = 8;  // Rows are copied 16 bytes at a time.
 constexpr int kChunkColumns = 64;        // A matmul's tiles are made of chunks of this width.
 constexpr int kSortRuns = 128;           // Choices are sorted in at most so many runs.
+
+// What a fused call hides behind its matmul: see algos/calls.h.
+enum class FusedExchange : int32_t { kFetch, kSendSums, kLending };
+constexpr int kRowWindows = 32;  // The two count their progress in so many integers.
+// From this inner width on, the gradient of `down` takes as long as the tokens take on NVLink.
+constexpr int kInnerWidthThatHidesSums = 1024;
 
 // Marks faulty indices in a placement. As the first of `filled`, it makes every call along the
 // placement fail. On `xla`, it is also the row of a choice that found no room although all of them

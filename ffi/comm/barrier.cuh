@@ -67,6 +67,19 @@ MOE_INLINE bool barrier_wait_for_peers(const Comm& comm, int phase) {
   return ok;
 }
 
+// One warp waits for the first `items` of every peer, and all its lanes then see what those wrote.
+MOE_INLINE bool barrier_wait_for_items(const Comm& comm, int phase, int items) {
+  bool ok = true;
+#pragma unroll 1
+  for (int i = lane_id(); ok && i < items * comm.size(); i += 32) {
+    int peer = small_quotient(i, items);
+    uint64_t& flag = comm.inbox(peer).progress[phase][i - peer * items];
+    ok = peer == comm.rank() || comm.wait(flag, arrived_flag(), peer, Cause::kStalled);
+  }
+  __syncwarp();
+  return __all_sync(kAllLanes, ok);
+}
+
 // The whole block calls it, once all of the rank's items have ended. It tells the peers of the
 // failure, and returns when none of them can write to this rank's buffers, which XLA will reuse.
 //

@@ -92,6 +92,8 @@ struct Message {
 
   MOE_INLINE void send(const Comm& comm, int peer, int number, int bytes) const {
     uint4* to = first_word(comm, peer, cell(comm, number, comm.rank()));
+    pace(comm.self(), Direction::kOut, peer,
+         (lane_id() == 0) * ceil_div(min(bytes, kBytes), kLineDataBytes) * kLineBytes);
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       uint4 word = words[i];

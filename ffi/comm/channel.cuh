@@ -116,6 +116,7 @@ class Channel {
     // A call starts with empty FIFOs, since the call before it used the other parity.
     if (step >= kFifoDepth) wait(peers, inbox_->credit, own_flag - kFifoDepth);
     if (failed_) return;
+    pace(comm_.self(), Direction::kOut, rank_of(lane_id()), among(peers) * lines.bytes);
     char* own_entry = entry(outbox_, step);
     for_each_lane(peers, [&](int lane) {
       auto* to = reinterpret_cast<uint4*>(shuffle_pointer(own_entry, lane)) + lane_id();
@@ -181,6 +182,8 @@ class Channel {
     uint64_t own_flag = flag(batch), bits = cuda::std::bit_cast<BitsOf<Extra>>(extra);
     BatchHeader* lane_header = &header(outbox_, batch);
     inject_delay(comm_.self(), DelayPoint::kBeforeSignal);
+    pace_entries(comm_.self(), Direction::kOut, rank_of(lane_id()),
+                 has_peer() * (1 + (1 + kIsWide) * choices) * sizeof(FlaggedWord));
     if (has_peer())
       store_flagged_word(comm_.self(), lane_header->signature, comm_.params().signature, own_flag);
 #pragma unroll 2

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/flagged.cuh"
+#include "comm/pacing.cuh"
 #include "comm/rank.cuh"
 
 namespace moe {

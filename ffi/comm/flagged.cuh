@@ -12,7 +12,7 @@ namespace moe {
 MOE_INLINE void store_flagged_word(const RankView& self, FlaggedWord& to, uint64_t value,
                                    uint64_t flag) {
   FlaggedWord word = FlaggedWord::of(value, flag);
-  if (injects_delay(self, DelayPoint::kInFlaggedStore)) {
+  if (injects_delay(self.delays, DelayPoint::kInFlaggedStore)) {
     auto halves = cuda::std::bit_cast<ulonglong2>(word);
     int first = flag % 2;
     store_relaxed(reinterpret_cast<uint64_t*>(&to)[first], first ? halves.y : halves.x);
@@ -25,7 +25,7 @@ MOE_INLINE void store_flagged_word(const RankView& self, FlaggedWord& to, uint64
 // bytes are its flag. NVLink delivers the bytes of one instruction's line in ascending order, so a
 // reader that sees the flag has the whole line. Each lane that `is_due` stores 16 bytes.
 MOE_INLINE void store_lines(const RankView& self, uint4* to, uint4 word, bool is_due) {
-  if (injects_delay(self, DelayPoint::kInFlaggedStore)) {
+  if (injects_delay(self.delays, DelayPoint::kInFlaggedStore)) {
     if (is_due && lane_id() % 8 < 4) store_relaxed(*to, word);
     fence_release();
     sleep_for(self.delays);

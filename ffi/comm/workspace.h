@@ -174,6 +174,19 @@ struct InjectedDelays {
   uint64_t fixed_ns;
 };
 
+// One direction of a rank's link, in a benchmark's model of it: see comm/pacing.cuh.
+struct alignas(128) PacedLink {
+  uint64_t free_from;  // In ticks.
+  uint64_t bytes;      // All that it has carried.
+};
+
+constexpr int kTicksPerNs = 8;  // With more, the GPU's clock would overflow 64 bits.
+
+struct Pacing {
+  PacedLink* links;  // [ranks, 2], for what goes out and what comes in. Null for no pacing.
+  float ticks_per_byte;
+};
+
 // A kernel's non-owning view of its rank. Graphs record it, so it never changes.
 struct RankView {
   Control* control;
@@ -193,8 +206,10 @@ struct RankView {
   bool fenced;         // Whether a link may tear a 128-byte store.
   bool networked;
   bool is_sm90_or_later;  // Then launches overlap, and memory has synchronization domains.
+  bool all_have_wgmma;    // Whether all ranks have the matmuls that an exchange can run beside.
   LowLatency low_latency;
   InjectedDelays delays;
+  Pacing pacing;
 
   MOE_HOST_DEVICE int windows() const { return (size + window - 1) / window; }
 

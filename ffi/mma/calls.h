@@ -4,7 +4,8 @@
 // No size is 0. Sums are in float32 and in a fixed order, so every run gives the same bits.
 #pragma once
 
-#include "base/constants.h"
+#include "comm/row_windows.h"
+#include "comm/workspace.h"
 
 namespace moe::mma {
 
@@ -15,6 +16,21 @@ struct Activation {
   ActivationKind kind;
   float limit;  // Only the clamped kind has these two.
   float alpha;
+};
+
+// How a matmul shares its GPU with an exchange, whose kernel is next to it in the stream. The one
+// that comes first never waits for the other, so both finish even if they run one after the other.
+struct Beside {
+  bool has_exchange;  // Without one, the rest is unused.
+  // Whether the exchange comes first. The matmul then gets its SMs as it ends, and ends after it.
+  bool is_second;
+  // If it has counts, a tile waits until all windows up to its rows have counted their rows. A
+  // tile of the second member also waits for its weights.
+  RowWindows arrived;
+  // If it has counts, each row of the outputs counts once for each chunk, when it is stored.
+  RowWindows stored;
+  uint64_t longest_wait_ns;  // For the exchange, which has a shorter deadline of its own.
+  InjectedDelays delays;
 };
 
 // One of three kinds of array, computed from the other two for each group of consecutive rows:
@@ -71,9 +87,17 @@ struct GroupedMatmul {
   bool zeroes_empty_spares;
   bool allows_tf32;
   int expected_rows;  // About how many rows are in use, which decides the size of the tiles.
+  int sms;            // How many it may use, or 0 for all.
   int shared_sms;     // So many SMs are given up whenever another kernel waits for them.
   MatmulKernels kernels;
-  int32_t* tile_counter;  // Scratch memory for one integer.
+  int32_t* tile_counter;  // Scratch memory for one integer. Beside an exchange it must be zero.
+  Beside beside;          // Only if it takes_wgmma().
+
+  int groups() const {
+    int sum = 0;
+    for (const Member& member : members) sum += member.groups;
+    return sum;
+  }
 };
 
 // Gives each choice a row, in the order of (group, token, choice). An id that is no group's, or a
@@ -104,6 +128,7 @@ struct SumByToken {
   char* sums;                  // [tokens, width]
 };
 
+bool takes_wgmma(const GroupedMatmul& matmul);  // On the current GPU.
 void launch(const GroupedMatmul& matmul, cudaStream_t stream);
 void launch(const SortChoices& sort, cudaStream_t stream);
 void launch(const SumByToken& sum, cudaStream_t stream);

@@ -49,6 +49,12 @@ class Epilogue {
 
   __device__ bool has_pieces() const { return chunk_ < tile_.chunks; }
 
+  // What it has last taken: its rows, of which there may be none, and its end in chunks.
+  __device__ Range rows() const {
+    return {tile_.row, min(tile_.row + kStripRows, tile_.group_end)};
+  }
+  __device__ int end_chunk() const { return tile_.chunks; }
+
   // A piece stores one strip. Those of two chunks come first, and then their activations.
   __device__ void do_piece() {
     bool activates =

@@ -22,12 +22,6 @@ struct Tiling {
 // In a graph, a memset between two kernels takes 3 us longer than this.
 __global__ void clear(int32_t* counter) { *counter = 0; }
 
-int count_groups(const GroupedMatmul& matmul) {
-  int groups = 0;
-  for (const auto& member : matmul.members) groups += member.groups;
-  return groups;
-}
-
 // With two projections in the result, a tile has the same columns of both.
 int projections_in_result(const GroupedMatmul& matmul) {
   return matmul.result == MatmulResult::kInputs ? 1 : matmul.projections;
@@ -41,7 +35,7 @@ int result_chunks(const GroupedMatmul& matmul) {
 // The sizes of the groups are on the device, so this takes `rows` to be spread over them at random.
 Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int column_chunks,
                 int sms) {
-  double groups = count_groups(matmul), tile_rows = row_chunks * kChunkLines;
+  double groups = matmul.groups(), tile_rows = row_chunks * kChunkLines;
   double used_groups = groups * -std::expm1(-rows / groups), tiles_down, depth;
   if (matmul.result == MatmulResult::kWeights) {
     tiles_down = used_groups * std::ceil(matmul.input_width / tile_rows);
@@ -64,10 +58,9 @@ Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int co
 // Large tiles load the least for their arithmetic, but small ones may keep more SMs busy.
 Tiling choose_tiling(const GroupedMatmul& matmul, int sms) {
   int rows = std::clamp(matmul.expected_rows, 1, matmul.rows), unit = projections_in_result(matmul);
-  bool is_low =
-      matmul.result == MatmulResult::kWeights
-          ? matmul.input_width <= kChunkLines
-          : rows <= kChunkLines || rows <= int64_t(count_groups(matmul)) * kChunkLines / 4;
+  bool is_low = matmul.result == MatmulResult::kWeights
+                    ? matmul.input_width <= kChunkLines
+                    : rows <= kChunkLines || rows <= int64_t(matmul.groups()) * kChunkLines / 4;
   int row_chunks = is_low ? 1 : kMostRowChunks;
   Tiling best{0, 0, 0, INFINITY};
   for (int chunks = std::min(kMostColumnChunks, result_chunks(matmul)); chunks > 0;
@@ -95,6 +88,7 @@ Problem describe(const GroupedMatmul& matmul) {
   problem.dots = matmul.dots;
   problem.allows_tf32 = matmul.allows_tf32;
   problem.result_chunks = result_chunks(matmul);
+  problem.beside = matmul.beside;
 
   auto rows_of = [&](char* data, int width, bool is_gathered = false) {
     return Matrices{data, 1, is_gathered ? matmul.tokens : matmul.rows, width};
@@ -133,35 +127,44 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
 
 }  // namespace
 
+bool takes_wgmma(const GroupedMatmul& matmul) {
+  return prepare_current_device().has_hopper_kernels && matmul.kernels == MatmulKernels::kFastest &&
+         matmul.type != FloatType::kFloat32;
+}
+
 void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
   const PreparedDevice& device = prepare_current_device();
-  Tiling tiling = choose_tiling(matmul, device.sms);
+  int sms = matmul.sms ? matmul.sms : device.sms;
+  Tiling tiling = choose_tiling(matmul, sms);
   Problem problem = describe(matmul);
   problem.row_chunks = tiling.row_chunks;
   problem.column_chunks = tiling.column_chunks;
   problem.tiles_across = ceil_div(problem.result_chunks, tiling.column_chunks);
+  // The tiles that run at one time load the least if they form a square, and are twice as wide as
+  // they are high.
+  problem.band_shift = std::log2(2 * sms) / 2;
   problem.stage_chunks = tiling.row_chunks + tiling.column_chunks;
 
   // Brief blocks follow one another on each shared SM. The GPU starts them as SMs become free, and
   // a call that is waiting goes first. The last ones stay, in case the estimate was too low.
-  int shared_sms = std::min(matmul.shared_sms, device.sms / 2);
+  int shared_sms = std::min(matmul.shared_sms, sms / 2);
   int brief_blocks = shared_sms * int(std::min(tiling.nanoseconds / kBriefNs, 1e4));
-  problem.first_brief_block = device.sms - shared_sms;
+  problem.first_brief_block = sms - shared_sms;
   problem.end_brief_block = problem.first_brief_block + brief_blocks;
-  if (tiling.nanoseconds > kCountedNs) problem.tile_counter = matmul.tile_counter;
+  // Some blocks of a matmul that comes second start late, and must find their tiles taken.
+  if (tiling.nanoseconds > kCountedNs || matmul.beside.is_second)
+    problem.tile_counter = matmul.tile_counter;
   bool is_small = matmul.kernels == MatmulKernels::kMmaSyncSmall;
-  Launch launch{matmul.result, matmul.type, device.sms + brief_blocks,
+  Launch launch{matmul.result, matmul.type, sms + brief_blocks,
                 is_small ? kSmallestSharedBytes : device.shared_bytes, stream};
 
   auto launch_kernel = launch_with_mma_sync;
 #ifdef MOE_HAS_WGMMA
-  if (device.has_hopper_kernels && matmul.kernels == MatmulKernels::kFastest &&
-      matmul.type != FloatType::kFloat32)
-    launch_kernel = launch_with_wgmma;
+  if (takes_wgmma(matmul)) launch_kernel = launch_with_wgmma;
 #endif
   for (size_t first = 0; first < matmul.members.size(); first += kMembersPerLaunch) {
     take_members(problem, matmul, first);
-    if (problem.tile_counter)
+    if (problem.tile_counter && !matmul.beside.has_exchange)
       preloaded<clear, KernelKind::kLocal><<<1, 1, 0, stream>>>(problem.tile_counter);
     launch_kernel(problem, launch);
     check(cudaGetLastError(), "launching a matmul");

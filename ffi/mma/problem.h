@@ -74,12 +74,14 @@ struct Problem {
   int column_chunks;  // Its width, over all projections.
   int result_chunks;  // The width of the result, over all projections.
   int tiles_across;
+  int band_shift;    // A band of tiles is 2 to this power high.
   int stage_chunks;  // The room for one step in shared memory.
   int stages;
   int32_t* tile_counter;  // If null, each block takes every gridDim.x-th tile.
   // With a counter, the blocks in this range are brief.
   int first_brief_block;
   int end_brief_block;
+  Beside beside;
 };
 
 // The contracted dimension is the one that an operand's lines run along, or it is not.

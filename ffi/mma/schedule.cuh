@@ -75,8 +75,8 @@ class Schedule {
     int place = number - (__shfl_sync(kAllLanes, tile_end_, lane) - down * across);
 
     // Tiles that run together form a band, and so share both operands in the L2 cache.
-    int top = divided(place / unsigned(kBandTiles), across) * kBandTiles,
-        height = min(kBandTiles, down - top);
+    int top = divided(place >> problem_.band_shift, across) << problem_.band_shift,
+        height = min(1 << problem_.band_shift, down - top);
     place -= top * across;
     int column = divided(place, height);
     int row = (top + place - column * height) * tile_rows(),
@@ -92,7 +92,6 @@ class Schedule {
 
  private:
   static constexpr bool kGivesWeights = kResult == MatmulResult::kWeights;
-  static constexpr int kBandTiles = 16;
   // A tile of weights takes as long as its group is large. So that the blocks finish together, the
   // groups are visited by falling powers of two of their size.
   static constexpr int kSizeClasses = 5;

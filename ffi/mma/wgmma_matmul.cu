@@ -1,8 +1,11 @@
 // The grouped matmul for Hopper. A block stays on its SM, and has three warpgroups. The producer
 // loads steps into a ring of stages, and runs ahead into the next tile. Each of two consumers
-// multiplies 64 rows of the tile, and stores them.
+// multiplies 64 rows of the tile, and stores them. Beside an exchange, the producer may wait for a
+// tile's rows, or its last warp may tell the exchange which rows are stored.
 #include <cuda/ptx>
 
+#include "comm/fault_injection.cuh"
+#include "comm/row_windows.cuh"
 #include "mma/epilogue.cuh"
 #include "mma/tma.cuh"
 #include "mma/wgmma.cuh"
@@ -27,9 +30,35 @@ struct Shared {
   uint64_t is_empty[kMostStages];
   Tile tiles[kMostStages];  // A tile comes with its first stage.
   Tile next_tiles[2];       // From the producer's first warp to its others.
+  WindowRelay relay;
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
 static_assert(offsetof(Shared, staging) % 1024 == 0, "the swizzle repeats every 1024 bytes");
+
+template <MatmulResult kResult>
+MOE_INLINE bool has_relay(const Problem& problem) {
+  return kResult == MatmulResult::kOutputs && problem.beside.stored.counts;
+}
+
+template <MatmulResult kResult>
+MOE_INLINE int loading_warps(const Problem& problem) {
+  return kProducerWarps - has_relay<kResult>(problem);
+}
+
+// Only the block's own loads and warps are waited for, and an exchange that ends its wait even if
+// it fails. So a wait that reaches its deadline is a defect.
+template <class Done>
+MOE_INLINE void spin_until(const Problem& problem, Done is_done) {
+  constexpr uint64_t kLongestWaitNs = 60'000'000'000;
+  if (is_done()) return;
+  Stopwatch watch;
+  for (unsigned polls = 1; !is_done(); ++polls) {
+    // A store to address 0 ends the kernel as a trap would. With a trap in it, ptxas 13.0 would
+    // not let the consumers use the registers that setmaxnreg gives them.
+    if (polls % 1024 == 0 && watch.elapsed_ns() > kLongestWaitNs + problem.beside.longest_wait_ns)
+      asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
+  }
+}
 
 // A thread's place in the ring. Every thread passes through every stage.
 class Ring {
@@ -56,17 +85,8 @@ class Ring {
   }
 
  private:
-  // Only the block's own loads and warps are waited for, so a wait that ends here is a defect.
-  __device__ static void wait(uint64_t* barrier, uint32_t parity) {
-    constexpr uint64_t kLongestWaitNs = 60'000'000'000;
-    if (ptx::mbarrier_try_wait_parity(barrier, parity)) return;
-    Stopwatch watch;
-    for (unsigned polls = 1; !ptx::mbarrier_try_wait_parity(barrier, parity); ++polls) {
-      // A store to address 0 ends the kernel as a trap would. With a trap in it, ptxas 13.0 would
-      // not let the consumers use the registers that setmaxnreg gives them.
-      if (polls % 1024 == 0 && watch.elapsed_ns() > kLongestWaitNs)
-        asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
-    }
+  __device__ void wait(uint64_t* barrier, uint32_t parity) const {
+    spin_until(problem_, [&] { return ptx::mbarrier_try_wait_parity(barrier, parity); });
   }
 
   const Problem& problem_;
@@ -88,6 +108,8 @@ class Producer {
         schedule_(problem) {}
 
   __device__ void run() {
+    if (warp_ == loading_warps<kResult>(problem_))
+      return shared_.relay.run(problem_.beside.stored, kConsumerWarps);
     take_ticket();
     find_next_tile();
     for (;;) {
@@ -96,7 +118,11 @@ class Producer {
       if (warp_ == 0 && is_elected()) ring_.tile() = tile;
       if (tile.rows == 0) break;
       if (problem_.gathers_left) {
+        if (kResult != MatmulResult::kWeights && problem_.beside.arrived.counts)
+          wait_for_rows(tile);
         load_steps<true, false>(tile);
+      } else if (has_relay<kResult>(problem_)) {
+        load_steps<false, false, true>(tile);
       } else if (kResult == MatmulResult::kWeights && problem_.gathers_right) {
         load_steps<false, true>(tile);
       } else {
@@ -106,6 +132,8 @@ class Producer {
     }
     hand_over(0, problem_.row_tokens);
     asm volatile("cp.async.wait_all;" ::: "memory");
+    // Later kernels wait only for this one, and must find the exchange complete too.
+    if (problem_.beside.is_second && blockIdx.x == 0) wait_for_earlier_kernels();
   }
 
  private:
@@ -121,19 +149,32 @@ class Producer {
       Tile tile = schedule_.tile(__shfl_sync(kAllLanes, ticket_, 0));
       if (is_elected()) shared_tile = tile;
     }
-    asm volatile("bar.sync 1, %0;" ::"n"(kWarpgroupThreads) : "memory");
+    asm volatile("bar.sync 1, %0;" ::"r"(32 * loading_warps<kResult>(problem_)) : "memory");
     next_tile_ = shared_tile;
     next_tokens_ = OwnCopier::load_tokens(problem_, next_tile_);
+  }
+
+  __device__ void wait_for_rows(const Tile& tile) {
+    const RowWindows& windows = problem_.beside.arrived;
+    int last = (tile.row + tile.rows - 1) >> windows.shift;
+    spin_until(problem_, [&] {
+      if (last >= arrived_windows_)
+        arrived_windows_ = complete_windows(windows, windows.window_rows());
+      bool has_weights = tile.group < problem_.second_member_group ||
+                         __all_sync(kAllLanes, have_weights_arrived(windows));
+      return (last < arrived_windows_ && has_weights) || (__nanosleep(200), false);
+    });
   }
 
   // TMA cannot gather, so threads copy such an operand. Each warp starts the loads of the other
   // chunks that have its number. The loop decides the kernel's speed once it takes longer than a
   // step's wgmma, so nothing in it depends on the call's options.
-  template <bool kGathersLeft, bool kGathersRight>
+  template <bool kGathersLeft, bool kGathersRight, bool kHasRelay = false>
   __device__ void load_steps(const Tile& tile) {
     constexpr bool kGathers = kGathersLeft || kGathersRight;
     bool loads_left = !kGathersLeft && warp_ < tile.row_chunks();
     bool loads_right = !kGathersRight && warp_ < tile.chunks;
+    bool loads_last = kHasRelay && warp_ == 2 && tile.chunks == 4;  // In place of the relay's warp.
     OwnCopier copier(problem_, tile, next_tokens_);
     int number = 0;
     if (tile.steps == 0) hand_over(0, kGathers);
@@ -151,11 +192,12 @@ class Producer {
           maps_.load<kResult != MatmulResult::kWeights>(right + warp_ * kChunkBytes,
                                                         step.right(warp_), ring_.is_full());
         }
+        if (loads_last) maps_.load<true>(right + 3 * kChunkBytes, step.right(3), ring_.is_full());
         if (loads_left)
           maps_.load<false>(left + warp_ * kChunkBytes, step.left(warp_), ring_.is_full());
         if (kGathersLeft) copier.copy_left(step, shared_address(left), true);
         if (kGathersRight) copier.copy_right(step, shared_address(right), true);
-        hand_over(loads_left + loads_right, kGathers);
+        hand_over(loads_left + loads_right + loads_last, kGathers);
       }
       if (run == 0) take_ticket();
       if (run == 1) find_next_tile();
@@ -206,6 +248,7 @@ class Producer {
   Tickets tickets_;
   int ticket_ = 0;
   unsigned tiles_found_ = 0;
+  int arrived_windows_ = 0;
   Tile next_tile_;
   int next_tokens_;
   int warp_ = __shfl_sync(kAllLanes, warp_id() - kConsumerWarps, 0);
@@ -240,6 +283,7 @@ class Consumer {
         skip(max(tile.steps, 1) + (reads_hidden<kResult>(problem_) && !has_rows ? tile.chunks : 0));
       }
       epilogue.do_all_pieces();
+      if (has_relay<kResult>(problem_)) note_stored(epilogue, /*is_last=*/tile.rows == 0);
       if (tile.rows == 0) break;
       if (!has_rows) tile.chunks = 0;
       epilogue.take(sums, tile, warp_ * kStripRows, 0);
@@ -292,6 +336,16 @@ class Consumer {
   using OwnEpilogue = Epilogue<Element, kResult, kMostColumnChunks, Consumer>;
 
   __device__ int row_chunk() const { return warp_ / 4; }
+
+  __device__ void note_stored(const OwnEpilogue& epilogue, bool is_last) {
+    ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});  // Their end includes a proxy fence.
+    if (is_elected()) {
+      if (Range rows = epilogue.rows(); rows.size() > 0)
+        shared_.relay.note(problem_.beside.stored, rows, epilogue.end_chunk());
+      if (is_last) shared_.relay.note_end();
+    }
+    __syncwarp();
+  }
 
   // What this lane passes to ldmatrix or stmatrix for four pairs of a strip.
   __device__ static uint32_t matrix_address(const char* strip, int first_pair) {
@@ -357,10 +411,17 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   extern __shared__ __align__(1024) char wgmma_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(wgmma_memory);
   if (threadIdx.x < kMostStages) {
-    ptx::mbarrier_init(&shared.is_full[threadIdx.x],
-                       kProducerWarps + (problem.row_tokens ? kWarpgroupThreads : 0));
+    ptx::mbarrier_init(
+        &shared.is_full[threadIdx.x],
+        loading_warps<kResult>(problem) + (problem.row_tokens ? kWarpgroupThreads : 0));
     ptx::mbarrier_init(&shared.is_empty[threadIdx.x], int(kConsumerWarps));
     ptx::fence_proxy_async(ptx::space_shared);
+  }
+  if (has_relay<kResult>(problem)) {
+    if (warp_id() == 0) shared.relay.clear();
+    allow_next_launch();  // The exchange starts once all blocks have, so it waits for none in vain.
+    if (injects_delay(problem.beside.delays, DelayPoint::kBeforeTiles))
+      sleep_in_line(problem.beside.delays);
   }
   __syncthreads();
   if (__shfl_sync(kAllLanes, warp_id(), 0) >= kConsumerWarps) {
@@ -384,7 +445,11 @@ void launch_with_wgmma(Problem problem, const Launch& launch) {
     auto kernel = launch.type == FloatType::kFloat16
                       ? preloaded<wgmma_matmul<__half, kResult>, KernelKind::kHopperOnly>
                       : preloaded<wgmma_matmul<__nv_bfloat16, kResult>, KernelKind::kHopperOnly>;
-    kernel<<<launch.blocks, kBlockThreads, sizeof(Shared), launch.stream>>>(problem, maps);
+    cudaLaunchAttribute overlaps{cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlaps.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config{dim3(launch.blocks), dim3(kBlockThreads), sizeof(Shared),
+                              launch.stream,       &overlaps,           problem.beside.is_second};
+    check(cudaLaunchKernelEx(&config, kernel, problem, maps), "launching a matmul");
   });
 }
 

@@ -133,6 +133,7 @@ class RankRouter : public Router {
       const int* from = routing_.ids + begin * placement().top_k;
       int count = rows * placement().top_k,
           lead = reinterpret_cast<uint64_t>(to) / sizeof(int) % 32;
+      pace_entries(comm_.self(), Direction::kOut, rank, (lane_id() == 0) * count * sizeof(int));
       if (count <= 32) {  // One round, without the unrolled loop's instructions.
         int own_row = small_quotient(lane_id(), placement().top_k);
         if (lane_id() >= count) continue;

@@ -54,6 +54,13 @@ struct Codec {
     return (size + 15) / 16 * 16;
   }
 
+  // The same for a run of whole chunks, of which only the last may be short.
+  MOE_HOST_DEVICE int wire_bytes(int bytes) const {
+    int rest = bytes % kCodecBufferBytes;
+    return bytes / kCodecBufferBytes * packed_bytes(kCodecBufferBytes) +
+           (rest ? packed_bytes(rest) : 0);
+  }
+
   // In scratch memory, the chunk that starts at `offset` of a row is packed at this offset.
   MOE_HOST_DEVICE int64_t packed_offset(int64_t offset) const {
     return packed_room(values_in(uint64_t(offset)));

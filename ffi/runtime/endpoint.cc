@@ -42,6 +42,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   view_.position = options.position;
   view_.fenced = options.fenced || options.networked;
   view_.networked = options.networked;
+  view_.all_have_wgmma = options.all_have_wgmma;
   // Low-latency messages need links that are not fenced. A group with FIFOs never sends them.
   view_.cells_bytes = options.has_fifos || view_.fenced ? 0 : kCellsBytes;
 }

@@ -22,6 +22,7 @@ struct EndpointOptions {
   bool has_fifos;
   bool fenced;  // Whether a link may tear a 128-byte store.
   bool networked;
+  bool all_have_wgmma;  // Of all ranks' GPUs and installs.
 };
 
 // How to reach a rank's memory.

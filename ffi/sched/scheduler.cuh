@@ -14,17 +14,17 @@ enum PeerAccess { kReadsPeers = 1, kWritesPeers = 2, kReadsAndWritesPeers = 3 };
 
 // The phases of one call, in order. A name is a value of the kernel's own enum. A local phase ends
 // in a barrier among this rank's work items, and a global one in a barrier among those of all
-// ranks. Local phases come first, and there are at most kMaxPhases in all.
+// ranks. There are at most kMaxPhases in all.
 struct Phases {
   uint32_t names = 0;  // Byte i is the name of phase i.
   int count = 0;
-  int first_global = kMaxPhases;
+  uint32_t globals = 0;  // Bit i is set if phase i is global.
   int last_writing = kNoPhase;
   bool reads_peers = false;
 
   MOE_HOST_DEVICE void add_local(int name) { names |= name << 8 * count++; }
   MOE_HOST_DEVICE void add_global(int name, PeerAccess access) {
-    if (count < first_global) first_global = count;
+    globals |= 1 << count;
     if (access & kWritesPeers) last_writing = count;
     if (access & kReadsPeers) reads_peers = true;
     add_local(name);
@@ -85,7 +85,7 @@ class Scheduler {
       // The last block stays until all ranks have finished, since XLA reuses the buffers
       // afterwards. A block that failed stays to abort the call, because the last may not even have
       // started.
-      bool has_global_phase = phases_.first_global < kMaxPhases;
+      bool has_global_phase = phases_.globals != 0;
       if (is_over && !comm_.failed() && !(is_last_block && (has_global_phase || !was_healthy)))
         return;
       if (phase > 0) wait_for_phase(phase - 1, is_over);
@@ -106,13 +106,15 @@ class Scheduler {
   }
 
   Handshake handshake;
+  // A kernel that runs beside the one before it clears this, and orders the two by itself.
+  bool waits_for_earlier_kernels = true;
 
  private:
   // Returns false if an earlier call failed, after which the workspace may be gone. The state, the
   // prologue and the fence each take a trip to memory, so different warps do them side by side.
   template <class Prologue>
   MOE_INLINE bool start(Prologue prologue) {
-    wait_for_earlier_kernels();
+    if (waits_for_earlier_kernels) wait_for_earlier_kernels();
     if (warp_id() == kControlWarp) {
       if (blockIdx.x != 0) inject_delay(comm_.self(), DelayPoint::kBeforeTickets);
       comm_.load_state();
@@ -127,7 +129,7 @@ class Scheduler {
     return true;
   }
 
-  __device__ bool is_global(unsigned phase) const { return phase >= phases_.first_global; }
+  __device__ bool is_global(unsigned phase) const { return phases_.globals >> phase & 1; }
 
   MOE_INLINE void wait_for_phase(int phase, bool is_over) {
     bool ok = !comm_.failed();

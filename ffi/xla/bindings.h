@@ -43,14 +43,14 @@ inline nb::class_<XlaEndpoint> bind_endpoints(nb::module_& module, bool networke
       "obtain_endpoint",
       [networked](int64_t group, int device, int rank, int size, uint32_t position, int sms,
                   int max_blocks, double timeout, uintptr_t pool_address, size_t pool_bytes,
-                  bool has_fifos, bool fenced) -> XlaEndpoint& {
+                  bool has_fifos, bool fenced, bool all_have_wgmma) -> XlaEndpoint& {
         Region pool{pool_address, pool_bytes};
         return obtain_endpoint(group, {device, rank, size, position, sms, max_blocks, timeout, pool,
-                                       has_fifos, fenced, networked});
+                                       has_fifos, fenced, networked, all_have_wgmma});
       },
       "group"_a, "device"_a, "rank"_a, "size"_a, "position"_a, "sms"_a, "max_blocks"_a, "timeout"_a,
-      "pool_address"_a, "pool_bytes"_a, "has_fifos"_a, "fenced"_a, nb::rv_policy::reference,
-      ReleasesGil());
+      "pool_address"_a, "pool_bytes"_a, "has_fifos"_a, "fenced"_a, "all_have_wgmma"_a,
+      nb::rv_policy::reference, ReleasesGil());
   return nb::class_<XlaEndpoint>(module, "Endpoint")
       .def("reset", &XlaEndpoint::reset, ReleasesGil())
       .def("count_executions_anew", &XlaEndpoint::count_executions_anew)

@@ -87,6 +87,8 @@ class Frame {
   XlaEndpoint& endpoint() const { return *endpoint_; }
   const Caller& caller() const { return caller_; }
   int ranks() const { return caller_.self.size; }
+  ffi::RemainingArgs all_operands() const { return operands_; }
+  ffi::RemainingRets all_results() const { return results_; }
   bool has_operands_left() const { return operands_taken_ < operands_.size(); }
   size_t results_left() const { return results_.size() - results_taken_; }
   // The call fails if this integer on the device is kFaulty.
@@ -256,7 +258,6 @@ class PlacementFrame {
 
 }  // namespace moe
 
-#define MOE_MEMBER(type, name) xla::ffi::StructMember<decltype(moe::type::name)>(#name)
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(moe::CallAttributes, MOE_MEMBER(CallAttributes, group),
                                       MOE_MEMBER(CallAttributes, transport),
                                       MOE_MEMBER(CallAttributes, collective),

@@ -3,6 +3,7 @@
 #include "xla/handlers.h"
 
 #include "xla/frame.h"
+#include "xla/fused_frame.h"
 
 namespace moe {
 namespace {
@@ -102,31 +103,6 @@ Combine describe_combine(Frame& frame, Integers formats, PlacementAttributes att
   return call;
 }
 
-Lending describe_lending(Frame& frame, Integers formats, int64_t local_experts, int64_t spare_slots,
-                         bool adds_gradients) {
-  RowFormat format(formats, 0);
-  require(frame.ranks() * (local_experts + spare_slots) <= kMaxExperts, "the group",
-          "has too many slots");
-  int64_t own_bytes = local_experts * format.bytes, spare_bytes = spare_slots * format.bytes;
-  Lending call{};
-  call.spare_experts = frame.operand<int32_t>("spare_experts", frame.ranks() * spare_slots);
-  call.local_experts = local_experts;
-  call.spare_slots = spare_slots;
-  call.expert_bytes = format.bytes;
-  call.type = format.codec.type;
-  call.adds_gradients = adds_gradients;
-  if (adds_gradients) {
-    call.spare = frame.operand<char>("the copies' gradients", spare_bytes, Access::kShared);
-    call.own = frame.result<char>("the gradients", own_bytes);
-    copy_unless_same(call.own, frame.operand<char>("the gradients", own_bytes), own_bytes,
-                     frame.caller().stream);
-  } else {
-    call.own = frame.operand<char>("weights", own_bytes);
-    call.spare = frame.result<char>("the borrowed weights", spare_bytes, Access::kShared);
-  }
-  return call;
-}
-
 // XLA runs this stage for each call before each execution of a program, also where it replays the
 // calls from a graph. So a loop stops once its group has failed, at no cost to the device.
 ffi::Error begin_execution(ffi::RunId run, ffi::RemainingArgs, ffi::RemainingRets results,
@@ -192,11 +168,14 @@ MOE_DEFINE_HANDLERS(moe_dispatch, describe_dispatch,
 MOE_DEFINE_HANDLERS(moe_redispatch, describe_redispatch, binding_with_placement());
 MOE_DEFINE_HANDLERS(moe_weighted_redispatch, describe_weighted_redispatch,
                     binding_with_placement().Attr<bool>("gives_rows").Attr<bool>("gives_dots"));
-MOE_DEFINE_HANDLERS(moe_lend, describe_lending,
+MOE_DEFINE_HANDLERS(moe_lend, describe_lending, binding().Attr<LendingAttributes>("lending"));
+MOE_DEFINE_HANDLERS(moe_fused, describe_fused,
                     binding()
-                        .Attr<int64_t>("local_experts")
-                        .Attr<int64_t>("spare_slots")
-                        .Attr<bool>("adds_gradients"));
+                        .Attr<LendingAttributes>("lending")
+                        .Attr<FusedAttributes>("fused")
+                        .Attr<ffi::Span<const int32_t>>("roles")
+                        .Attr<ffi::Span<const int32_t>>("places")
+                        .Attr<MatmulAttributes>("matmul"));
 MOE_DEFINE_HANDLERS(moe_combine, describe_combine,
                     binding_with_placement()
                         .Attr<bool>("weighted")
@@ -209,9 +188,12 @@ MOE_DEFINE_HANDLERS(moe_combine, describe_combine,
   }
 
 Handlers call_handlers() {
-  return {MOE_NAMED_HANDLERS(dispatch), MOE_NAMED_HANDLERS(redispatch),
-          MOE_NAMED_HANDLERS(weighted_redispatch), MOE_NAMED_HANDLERS(combine),
-          MOE_NAMED_HANDLERS(lend)};
+  return {MOE_NAMED_HANDLERS(dispatch),
+          MOE_NAMED_HANDLERS(redispatch),
+          MOE_NAMED_HANDLERS(weighted_redispatch),
+          MOE_NAMED_HANDLERS(combine),
+          MOE_NAMED_HANDLERS(lend),
+          MOE_NAMED_HANDLERS(fused)};
 }
 
 }  // namespace moe

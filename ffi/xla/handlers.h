@@ -45,3 +45,6 @@ inline void copy_unless_same(void* to, const void* from, size_t bytes, cudaStrea
 }
 
 }  // namespace moe
+
+// Names a member of a struct of attributes to XLA.
+#define MOE_MEMBER(type, name) xla::ffi::StructMember<decltype(moe::type::name)>(#name)

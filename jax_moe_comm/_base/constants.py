@@ -10,6 +10,8 @@ KEPT_FP8 = 3
 MATMUL_WIDTH_MULTIPLE = 8
 CHUNK_COLUMNS = 64
 SORT_RUNS = 128
+ROW_WINDOWS = 32
+INNER_WIDTH_THAT_HIDES_SUMS = 1024
 FAULTY = -2
 SCRATCH_ALIGNMENT = 256
 FP8_BLOCK = 128
@@ -50,6 +52,9 @@ class DelayPoint(enum.IntEnum):
     BEFORE_SIGNAL = 5
     BEFORE_TICKETS = 6
     IN_FLAGGED_STORE = 7
+    BEFORE_ARRIVAL = 8
+    BEFORE_LENDING = 9
+    BEFORE_TILES = 10
 
 
 class LowLatency(enum.IntEnum):
@@ -91,6 +96,12 @@ class MatmulKernels(enum.IntEnum):
     FASTEST = 0
     MMA_SYNC = 1
     MMA_SYNC_SMALL = 2
+
+
+class FusedExchange(enum.IntEnum):
+    FETCH = 0
+    SEND_SUMS = 1
+    LENDING = 2
 
 
 def packed_room(values: int) -> int:

@@ -1,10 +1,12 @@
 """The built-in experts on one rank, from the tokens that it holds to each token's weighted sum.
 
 `passes.py` has the forward and backward pass, in terms of the steps of `steps.py`. Those are CUDA
-kernels in `kernels.py`, and differentiable JAX in `portable.py`.
+kernels in `kernels.py`, and differentiable JAX in `portable.py`. The steps may also move the tokens
+between ranks, by the calls of `exchanges.py`, or hidden behind the matmuls in `fused.py`.
 """
 
+from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.passes import run_experts
 from jax_moe_comm._experts.steps import Settings
 
-__all__ = ["Settings", "run_experts"]
+__all__ = ["Crossing", "Settings", "run_experts"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS
 from jax_moe_comm._base.constants import MatmulRole as Role
-from jax_moe_comm._experts.steps import Members, Settings, Sorted, sorted_like, weights_like
+from jax_moe_comm._experts.steps import Members, Settings, Sorted, Steps, sorted_like, weights_like
 from jax_moe_comm._matmul import cuda
 from jax_moe_comm._matmul.product import Kind
 
@@ -17,14 +17,15 @@ Array = jax.Array
 Like = jax.ShapeDtypeStruct
 
 
-@dataclasses.dataclass(frozen=True)
-class Kernels:
+@dataclasses.dataclass
+class Kernels(Steps):
     settings: Settings
 
     def sort(self, ids: Array) -> Sorted:
-        likes: list[Any] = list(sorted_like(self.settings, ids))
+        likes = jax.tree.leaves(sorted_like(self.settings, ids))
         scratch = Like((self.settings.slots, SORT_RUNS), np.int32)
-        return Sorted(*cuda.call("sort_choices", [ids], [*likes, scratch])[:-1])
+        tables: list[Any] = cuda.call("sort_choices", [ids], [*likes, scratch])[:-1]
+        return Sorted(*tables)
 
     def activate(
         self,

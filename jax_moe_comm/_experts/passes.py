@@ -6,7 +6,8 @@ comes from s * g, and that of `down` from s * a. So neither a nor the experts' o
 method is SonicMoE's.
 
 `arrays` holds the tokens as "x", their `[U, k]` factors as "weights", and the experts' arrays by
-name. A matrix is a list of members, and a bias has a row for each slot.
+name. A matrix is a list of members, and a bias has a row for each slot. With a `Crossing`, "x" has
+the rank's own T tokens and a matrix only its own experts. The passes then exchange the rest.
 """
 
 import functools
@@ -17,21 +18,28 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
+from jax_moe_comm._base.constants import INNER_WIDTH_THAT_HIDES_SUMS
 from jax_moe_comm._base.sharding import vary_alike, with_explicit_spec
 from jax_moe_comm._experts import regroup
+from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.primitive import run
 from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
-from jax_moe_comm._ops.names import name_hidden, name_route
+from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
 
 Array = jax.Array
 Arrays = dict[str, Any]
 
 
-def run_experts(settings: Settings, ids: Array, arrays: Arrays) -> tuple[Array, Array]:
+def run_experts(
+    settings: Settings, ids: Array, arrays: Arrays, crossing: Crossing | None = None
+) -> tuple[Array, Array]:
     """Returns each token's weighted sum over the slots that `ids` name, and the slots' rows."""
-    ids, arrays = vary_alike(jax.tree.map(with_explicit_spec, (ids, arrays)), ())
-    rows = name_route(run(_sort, settings, ids, like=sorted_like(settings, ids)))
+    ids, arrays, crossing = vary_alike(
+        jax.tree.map(with_explicit_spec, (ids, arrays, crossing)), ()
+    )
+    rows = run(_sort, settings, ids, like=sorted_like(settings, ids))
+    rows = name_route(rows._replace(crossing=crossing))
     return _weighted_sums(settings, rows, arrays), rows.group_sizes
 
 
@@ -43,13 +51,13 @@ def _weighted_sums(settings: Settings, rows: Sorted, arrays: Arrays) -> Array:
 @functools.partial(_weighted_sums.defjvp, symbolic_zeros=True)
 def _with_tangent(settings: Settings, primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, arrays = primals
-    y, hidden = _forward(settings, rows, arrays, keeps_hidden=True)
+    y, hidden, arrived = _forward(settings, rows, arrays, keeps_hidden=True)
     changes = {
         name: jax.tree.map(_instantiated, change, arrays[name])
         for name, change in tangents[1].items()
         if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(change))
     }
-    operands = rows, arrays, name_hidden(hidden), changes
+    operands = rows, arrays | name_rows(arrived), name_hidden(hidden), changes
     return y, run(_tangent, settings, *operands, like=y, transpose=_transpose_tangent)
 
 
@@ -59,14 +67,25 @@ def _instantiated(tangent: Any, primal: Array) -> Array:
 
 def _forward(
     settings: Settings, rows: Sorted, arrays: Arrays, keeps_hidden: bool
-) -> tuple[Array, list[Array]]:
-    """It is two passes, so that `jax.checkpoint` can repeat the first alone."""
+) -> tuple[Array, list[Array], Arrays]:
+    """Returns the sums, the pre-activations, and as "x" any tokens that have been fetched.
+
+    It is two passes, so that `jax.checkpoint` can repeat the first alone.
+    """
     inner = jax.ShapeDtypeStruct((settings.rows, arrays["up"][0].shape[2]), settings.dtype)
-    like = inner, [inner] * len(settings.kind._inputs) * keeps_hidden
     later = {name: arrays[name] for name in ("weights", "down", "down_bias") if name in arrays}
     earlier = {name: arrays[name] for name in arrays if name not in later}
-    activated, hidden = run(_up, settings, rows, earlier, like=like, keeps_hidden=keeps_hidden)
-    return run(_down, settings, rows, activated, later, like=arrays["x"]), hidden
+    fetched: Arrays = {}
+    if rows.crossing:  # The sums keep the links busy later, so `down` is borrowed now.
+        earlier["down"] = arrays["down"]
+        arrived = jax.ShapeDtypeStruct((len(rows.choice_rows), arrays["x"].shape[1]), inner.dtype)
+        fetched = {"x": arrived, "down": arrays["down"]}
+    like = inner, [inner] * len(settings.kind._inputs) * keeps_hidden, fetched
+    activated, hidden, fetched = run(
+        _up, settings, rows, earlier, like=like, keeps_hidden=keeps_hidden
+    )
+    later["down"] = [*later["down"], *fetched.pop("down", ())]
+    return run(_down, settings, rows, activated, later, like=arrays["x"]), hidden, fetched
 
 
 def _transpose_tangent(
@@ -78,6 +97,8 @@ def _transpose_tangent(
     changes: Arrays,
 ) -> list[Any]:
     like = {name: arrays[name] for name in changes}
+    if "x" in like:  # `arrays` has the tokens that were fetched.
+        like["x"] = cotangents[0]
     wanted = tuple(sorted(changes))
     gradients = run(
         _backward, settings, rows, arrays, hidden, *cotangents, like=like, wanted=wanted
@@ -97,6 +118,15 @@ def _sort(steps: Steps, ids: Array) -> Sorted:
 
 def _up(
     steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool
+) -> tuple[Array, list[Array], Arrays]:
+    needed = _some(arrays, *steps.settings.kind._inputs)
+    x, matrices = steps.fetch(rows, arrays["x"], needed, later=_some(arrays, "down"))
+    fetched = {"x": x, "down": matrices["down"][1:]} if rows.crossing else {}
+    return *_activate(steps, rows, {**arrays, **matrices, "x": x}, keeps_hidden), fetched
+
+
+def _activate(
+    steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool
 ) -> tuple[Array, list[Array]]:
     names = steps.settings.kind._inputs
     weights = [arrays[name] for name in names]
@@ -104,24 +134,31 @@ def _up(
 
 
 def _down(steps: Steps, rows: Sorted, activated: Array, arrays: Arrays) -> Array:
-    terms = steps.project(rows, activated, arrays["down"], _biases(arrays, "down"))
-    return steps.sum_by_token(rows, terms, arrays["weights"])
+    biases = _biases(arrays, "down")
+    return steps.project_and_send_back(rows, activated, arrays["down"], biases, arrays["weights"])
 
 
 def _tangent(
     steps: Steps, rows: Sorted, arrays: Arrays, hidden: list[Array], changes: Arrays
 ) -> Array:
     """Only forward mode runs this. No kernel is fused for it."""
-    portable, changed = Portable(steps.settings), {name: arrays[name] for name in changes}
+    portable, matrices = Portable(steps.settings), (*steps.settings.kind._inputs, "down")
+    arrays, changes = (
+        {**each, **portable.borrow(rows, _some(each, *matrices))} for each in (arrays, changes)
+    )
+    if "x" in changes:
+        changes["x"] = portable.send_tokens(rows, changes["x"])
+    arrays, hidden, changes = vary_alike((arrays, hidden, changes), ())
+    changed, here = _some(arrays, *changes), rows._replace(crossing=None)
 
     def up(changed: Arrays) -> list[Array]:
-        return _up(portable, rows, arrays | changed, keeps_hidden=True)[1]
+        return _activate(portable, here, arrays | changed, keeps_hidden=True)[1]
 
     def down(hidden: list[Array], changed: Arrays) -> Array:
-        return _down(portable, rows, portable.activation(rows, hidden), arrays | changed)
+        return _down(portable, here, portable.activation(here, hidden), arrays | changed)
 
     d_hidden = jax.jvp(up, (changed,), (changes,))[1]
-    return jax.jvp(down, (hidden, changed), (d_hidden, changes))[1]
+    return portable.send_back(rows, jax.jvp(down, (hidden, changed), (d_hidden, changes))[1])
 
 
 def _backward(
@@ -132,28 +169,45 @@ def _backward(
     dy: Array,
     wanted: tuple[str, ...],
 ) -> Arrays:
-    """The gradients of the `wanted` arrays. The others cost no kernel."""
+    """The gradients of the `wanted` arrays. The others cost no kernel.
+
+    Each exchange is followed by a matmul that can hide it, but for the last.
+    """
     settings = steps.settings
     gradients: Arrays = {}
     names, slots = settings.kind._inputs, (settings.slots,)
     row_weights = regroup.choices_to_rows(rows, arrays["weights"])
-    weighted, d_hidden, dots = steps.differentiate(rows, dy, arrays["down"], hidden, row_weights)
+    dy, matrices = steps.fetch(rows, dy, _some(arrays, "down"), later={})
+    weighted, d_hidden, dots = steps.differentiate(rows, dy, matrices["down"], hidden, row_weights)
 
-    def add_gradients(suffix: str, inputs: Array, members: tuple[int, ...], gathered: Any) -> None:
+    def of_inputs(suffix: str, inputs: Array, members: tuple[int, ...], gathered: Any) -> Arrays:
         """For the arrays of the first projections, in one kernel."""
         own = {n + suffix: d for n, d in zip(names, d_hidden, strict=True) if n + suffix in wanted}
-        if own:
-            results = steps.weights_gradient(rows, inputs, list(own.values()), members, gathered)
-            gradients.update(zip(own, results, strict=True))
+        if not own:
+            return {}
+        results = steps.weights_gradient(rows, inputs, list(own.values()), members, gathered)
+        return dict(zip(own, results, strict=True))
 
+    def of_up() -> Arrays:
+        return of_inputs("", arrays["x"], settings.members, "inputs")
+
+    def of_down() -> Arrays:
+        if "down" not in wanted:
+            return {}
+        return {
+            "down": steps.weights_gradient(rows, weighted, [dy], settings.members, "outputs")[0]
+        }
+
+    # Nothing hides the return of the last gradient, so that is the smaller if it can hide the sums.
+    is_wide = weighted.shape[1] >= INNER_WIDTH_THAT_HIDES_SUMS
+    first, last = (of_up, of_down) if is_wide else (of_down, of_up)
     if "x" in wanted:
-        terms = steps.inputs_gradient(rows, d_hidden, [arrays[name] for name in names])
-        gradients["x"] = steps.sum_by_token(rows, terms, None)
-    add_gradients("", arrays["x"], settings.members, "inputs")
-    if "down" in wanted:
-        (gradients["down"],) = steps.weights_gradient(
-            rows, weighted, [dy], settings.members, "outputs"
-        )
+        matrices = steps.borrow(rows, _some(arrays, *names))
+    gradients |= steps.give_back(rows, first())
+    if "x" in wanted:
+        terms = steps.inputs_gradient(rows, d_hidden, [matrices[name] for name in names])
+        gradients["x"] = steps.sum_and_send_back(rows, terms, None)
+    gradients |= steps.give_back(rows, last())
     if "weights" in wanted:
         for bias in _biases(arrays, "down"):  # It is part of the output that a weight scales.
             dots += steps.project(rows, dy, [bias[..., None]], [], gathered=True)[:, 0].astype(
@@ -162,11 +216,15 @@ def _backward(
         gradients["weights"] = regroup.rows_to_choices(rows, dots)
 
     # A bias is like a matrix of one row, whose input is 1.
-    add_gradients("_bias", jnp.ones((settings.rows, 1), settings.dtype), slots, None)
+    gradients |= of_inputs("_bias", jnp.ones((settings.rows, 1), settings.dtype), slots, None)
     if "down_bias" in wanted:
         factors = row_weights[:, None].astype(settings.dtype)
         (gradients["down_bias"],) = steps.weights_gradient(rows, factors, [dy], slots, "outputs")
     return {n: each[0][:, 0] if n.endswith("_bias") else each for n, each in gradients.items()}
+
+
+def _some(arrays: Arrays, *names: str) -> Arrays:
+    return {name: arrays[name] for name in names if name in arrays}
 
 
 def _biases(arrays: Arrays, *matrices: str) -> list[Array]:

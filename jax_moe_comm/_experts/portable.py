@@ -10,7 +10,7 @@ from jax import lax
 from jax_moe_comm._base.indexing import count, exclusive_sum, pick_rows, positions_in_buckets, put
 from jax_moe_comm._base.sharding import vary_alike
 from jax_moe_comm._experts import regroup
-from jax_moe_comm._experts.steps import Members, Settings, Sorted, weights_like
+from jax_moe_comm._experts.steps import Members, Settings, Sorted, Steps, weights_like
 from jax_moe_comm._matmul.groups import group_bounds, row_biases, zero_unused
 from jax_moe_comm._matmul.primitive import compute
 from jax_moe_comm._matmul.product import Kind, Product
@@ -19,8 +19,8 @@ from jax_moe_comm._plan import sum_dtype
 Array = jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Portable:
+@dataclasses.dataclass
+class Portable(Steps):
     settings: Settings
 
     def sort(self, ids: Array) -> Sorted:

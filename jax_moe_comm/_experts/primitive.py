@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, xla
 
 from jax_moe_comm._base.sharding import vary_alike
+from jax_moe_comm._experts.fused import Fused
 from jax_moe_comm._experts.kernels import Kernels
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.steps import Settings, Steps
@@ -45,7 +46,7 @@ class Pass:
 
     def __call__(self, steps: Steps, *leaves: Array) -> list[Array]:
         operands = jax.tree.unflatten(self.operands, leaves)
-        return jax.tree.leaves(self.function(steps, *operands, **dict(self.options)))
+        return jax.tree.leaves(steps.finish(self.function(steps, *operands, **dict(self.options))))
 
     def __repr__(self) -> str:
         return self.function.__name__.lstrip("_")
@@ -96,13 +97,19 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, run: Pass) -> list[Any
 def _lower(platform: str | None, context: Any, *operands: Any, run: Pass) -> Any:
     settings = run.settings
     is_empty = any(aval.size == 0 for aval in context.avals_in)
-    is_fused = (
+    has_kernels = (
         not is_empty
         and settings.dtype in cuda.DTYPES
         and takes_kernels(platform, context, settings.is_beside_kernels)
     )
-    steps = Kernels(settings) if is_fused else Portable(settings)
-    return lower_on_each_device(functools.partial(run, steps), settings.dtype, context, *operands)
+    steps = Portable if not has_kernels else Fused if settings.path else Kernels
+
+    def lowered(*leaves: Array) -> list[Array]:
+        # What an exchange returns varies, so all that it may meet must vary too.
+        axes = settings.path.team.axes if settings.path else ()
+        return run(steps(settings), *vary_alike(leaves, axes))
+
+    return lower_on_each_device(lowered, settings.dtype, context, *operands)
 
 
 experts_p.def_impl(functools.partial(xla.apply_primitive, experts_p))

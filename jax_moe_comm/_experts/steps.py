@@ -1,25 +1,32 @@
 """The steps that the experts' passes are made of.
 
 A rank holds U tokens with k choices each. Every choice of one of its G slots gets one of M rows.
+With a `Crossing`, the steps also fetch those tokens from their ranks, which have T each, and borrow
+the weights of the spare slots.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 
+from jax_moe_comm._experts import exchanges
+from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._matmul.product import Kind, Product
 from jax_moe_comm._parts.experts import ExpertKind
+from jax_moe_comm._plan import Path
 
 Array = jax.Array
 # A matrix for each slot, in arrays that are read as if concatenated: own experts, then borrowed.
 Members = Sequence[Array]
+Matrices = Mapping[str, Members]
+Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Everything that is static. `precision` and the last two are as in `Product`."""
+    """Everything that is static. `precision` and the next two are as in `Product`."""
 
     kind: ExpertKind
     dtype: Any
@@ -29,6 +36,7 @@ class Settings:
     precision: str | None
     shared_sms: int
     expected_rows: int
+    path: Path | None = None  # That of the `Crossing`, if there is one.
 
     @property
     def slots(self) -> int:
@@ -57,6 +65,7 @@ class Sorted(NamedTuple):
     choice_rows: Array  # [U, k]
     row_choices: Array  # [M], as flat indices of the choices
     row_tokens: Array  # [M]
+    crossing: Crossing | None = None
 
 
 class Steps(Protocol):
@@ -66,8 +75,7 @@ class Steps(Protocol):
     always a single array.
     """
 
-    @property
-    def settings(self) -> Settings: ...
+    settings: Settings
 
     def sort(self, ids: Array) -> Sorted:
         """An id that is no slot's gets no row."""
@@ -115,6 +123,49 @@ class Steps(Protocol):
         gathered: Kind | None,
     ) -> list[Members]:
         """Each group's `inputs.T @ outputs[i]`. A second member's empty groups are unspecified."""
+
+    # The exchanges, which change nothing without a crossing. Their results may only be passed to
+    # other steps, until `finish` has made arrays of them.
+
+    def fetch(
+        self, rows: Sorted, x: Array, needed: Matrices, later: Matrices
+    ) -> tuple[Array, Matrices]:
+        """The U tokens, and both kinds of matrices borrowed. The next matmul reads the `needed`."""
+        return self.send_tokens(rows, x), self.borrow(rows, {**needed, **later})
+
+    def send_tokens(self, rows: Sorted, x: Array) -> Array:
+        path = self.settings.path
+        return exchanges.send_tokens(path, rows.crossing, x) if path and rows.crossing else x
+
+    def borrow(self, rows: Sorted, matrices: Matrices) -> Matrices:
+        """Gives the rank's own experts a second member, with those of its spare slots."""
+        if not (self.settings.path and rows.crossing):
+            return matrices
+        team, spares = self.settings.path.team, rows.crossing.spare_experts
+        return {n: exchanges.own_and_borrowed(team, own, spares) for n, (own,) in matrices.items()}
+
+    def give_back(self, rows: Sorted, gradients: Matrices) -> Matrices:
+        """The transpose of `borrow`."""
+        if not (self.settings.path and rows.crossing):
+            return gradients
+        team, spares = self.settings.path.team, rows.crossing.spare_experts
+        return {n: [exchanges.with_returned(team, list(g), spares)] for n, g in gradients.items()}
+
+    def send_back(self, rows: Sorted, sums: Array) -> Array:
+        """`[T, H]`: for each token, the total of its `[U, H]` sums on all ranks."""
+        path = self.settings.path
+        return exchanges.send_back(path, rows.crossing, sums) if path and rows.crossing else sums
+
+    def sum_and_send_back(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
+        return self.send_back(rows, self.sum_by_token(rows, terms, weights))
+
+    def project_and_send_back(
+        self, rows: Sorted, inputs: Array, matrix: Members, biases: list[Array], weights: Array
+    ) -> Array:
+        return self.sum_and_send_back(rows, self.project(rows, inputs, matrix, biases), weights)
+
+    def finish(self, results: Tree) -> Tree:
+        return results
 
 
 def weights_like(inputs: Array, outputs: list[Array], members: tuple[int, ...]) -> list[list[Any]]:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_moe_comm._base import sharding
 from jax_moe_comm._layer.definition import Definition
-from jax_moe_comm._layer.fused import keeping_little
+from jax_moe_comm._layer.dropless import keeping_little
 from jax_moe_comm._layer.local_experts import WithUsersMatmul
 from jax_moe_comm._layer.mesh import MeshAxes, names_in
 from jax_moe_comm._layer.routed import routed_experts

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax_moe_comm._base import checks, sharding
 from jax_moe_comm._base.compat import varying_axes
 from jax_moe_comm._collectives.slots import move_experts
+from jax_moe_comm._experts.exchanges import own_and_borrowed
 from jax_moe_comm._group import Group
 from jax_moe_comm._matmul.groups import row_biases, zero_unused
-from jax_moe_comm._ops.lend import can_lend, lend
 from jax_moe_comm._parts import experts
 from jax_moe_comm._parts.experts import ExpertKind
 
@@ -31,14 +31,6 @@ def rounded_like(x: Array, params: Params) -> dict[str, Array]:
     }
 
 
-def own_and_borrowed(group: Group, weights: Array, spare_experts: Array) -> tuple[Array, Array]:
-    """The weights of an empty spare slot are unspecified, and its gradient is never read."""
-    team = group._team_for("routed_experts")
-    if can_lend(team, weights):
-        return lend(team, weights, spare_experts)
-    return weights, move_experts(team, weights, spare_experts, is_named=False)
-
-
 def joined_with_borrowed(group: Group, params: Any, spare_experts: Array) -> Any:
     """Arrays with a row for each slot. Those of empty slots are zero."""
     team = group._team_for("routed_experts")
@@ -46,25 +38,31 @@ def joined_with_borrowed(group: Group, params: Any, spare_experts: Array) -> Any
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), params, borrowed)
 
 
-def by_slot(group: Group, params: Params, spare_experts: Array | None) -> dict[str, Any]:
+def by_slot(
+    group: Group, params: Params, spare_experts: Array | None, borrows_matrices: bool
+) -> dict[str, Any]:
     """A built-in kind's arrays as `run_experts` takes them, with the spare slots' borrowed."""
     biases = {name: weight for name, weight in params.items() if weight.ndim == 2}
     matrices = {name: weight for name, weight in params.items() if name not in biases}
-    if spare_experts is None:
-        return biases | {name: [weight] for name, weight in matrices.items()}
+    if biases and spare_experts is not None:
+        biases = joined_with_borrowed(group, biases, spare_experts)
     # The matmul takes own and borrowed matrices apart, which spares a copy.
-    if group._team.is_on_cpus:
+    if spare_experts is None or not borrows_matrices:
+        members = {name: [weight] for name, weight in matrices.items()}
+    elif group._team.is_on_cpus:
         borrowed = _borrowed_together(group, list(matrices.values()), spare_experts)
         members = {n: [w, b] for (n, w), b in zip(matrices.items(), borrowed, strict=True)}
     else:
-        members = {n: list(own_and_borrowed(group, w, spare_experts)) for n, w in matrices.items()}
-    return members | (biases and joined_with_borrowed(group, biases, spare_experts))
+        team = group._team_for("routed_experts")
+        members = {n: own_and_borrowed(team, w, spare_experts) for n, w in matrices.items()}
+    return members | biases
 
 
 def _borrowed_together(group: Group, matrices: list[Array], spare_experts: Array) -> list[Array]:
     """On CPUs every round of a call is written out, so one call compiles much sooner than three."""
     stacked = jnp.stack([matrix.reshape(len(matrix), -1) for matrix in matrices], 1)
-    parts = jnp.unstack(own_and_borrowed(group, stacked, spare_experts)[1], axis=1)
+    team = group._team_for("routed_experts")
+    parts = jnp.unstack(own_and_borrowed(team, stacked, spare_experts)[1], axis=1)
     return [part.reshape(matrix.shape) for part, matrix in zip(parts, matrices, strict=True)]
 
 

@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_comm._base import checks, sharding
+from jax_moe_comm._base.constants import MATMUL_WIDTH_MULTIPLE
 from jax_moe_comm._base.wires import check_wire
 from jax_moe_comm._group import Group
-from jax_moe_comm._layer import fused, local_experts
+from jax_moe_comm._layer import dropless, local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
 from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerExpert, Ragged
+from jax_moe_comm._matmul import cuda
 from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._ops.dispatch import checked_ids
 from jax_moe_comm._parts.experts import ExpertKind, SwiGLU, routed_weights
+from jax_moe_comm._plan import Team
 from jax_moe_comm._route import Route
 
 Array = jax.Array
@@ -71,8 +74,9 @@ def routed_experts(
         return sharding.vary_alike((jnp.zeros_like(x), Usage(*counts)), ep.axis_names)
     balances = capacity_factor is None and _is_worth_balancing(ep.size, x, ids, params)
     if isinstance(experts, ExpertKind) and capacity_factor is None:
-        options = {"balances": balances, "weight_inputs": weight_inputs}
-        return fused.through_experts(ep, experts, x, ids, weights, params, wire=wire, **options)
+        is_fused = balances and wire is None and _can_fuse(team, x.dtype, params["up"].shape[1:])
+        options = {"balances": balances, "is_fused": is_fused, "weight_inputs": weight_inputs}
+        return dropless.through_experts(ep, experts, x, ids, weights, params, wire=wire, **options)
 
     load = None
     capacity: dict[str, Any] = {"capacity_factor": capacity_factor}
@@ -128,6 +132,14 @@ def _is_worth_balancing(ranks: int, x: Array, ids: Array, params: Any) -> bool:
     row_values = 2 * width + weight_values // (own_slots * width)
     has_slots = 2 * ranks * own_slots <= checks.MAX_EXPERTS
     return has_slots and (ranks - 1) * ids.size * row_values > weight_values
+
+
+def _can_fuse(team: Team, dtype: Any, widths: tuple[int, ...]) -> bool:
+    """A group that overlaps has asked for its calls to run beside other work instead."""
+    fits_kernels = dtype in cuda.DTYPES and all(
+        n and n % MATMUL_WIDTH_MULTIPLE == 0 for n in widths
+    )
+    return team.transport == "direct" and not team.overlap_sms and fits_kernels
 
 
 def check_group(name: str, group: Any) -> None:

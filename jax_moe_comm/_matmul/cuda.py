@@ -1,7 +1,8 @@
 """The implementation for NVIDIA GPUs: the kernels of ffi/mma, whose calls.h says what they do."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -83,8 +84,12 @@ def grouped_matmul(
     activation: tuple[ActivationKind, float, float] = (ActivationKind.NONE, 0, 0),
     zeroes_unused_rows: bool = True,
     zeroes_empty_spares: bool = True,
+    launch: Callable[..., list[Array]] | None = None,
 ) -> dict[Role, list[Array]]:
-    """One launch. Widths that the kernels cannot take are padded with zeros, which copies."""
+    """One launch. Widths that the kernels cannot take are padded with zeros, which copies.
+
+    `launch(operands, results, **attributes)` may make it a part of another custom call.
+    """
     kind, limit, alpha = activation
     expected_rows = product.expected_rows or product.rows
     attributes = {
@@ -107,11 +112,15 @@ def grouped_matmul(
 
     rows = max(expected_rows, _ROWS_PER_READ * min(expected_rows, product.groups))
     flops = 2 * projections * rows * product.input_width * product.output_width
-    arrays = call(
+    launch = launch or functools.partial(
+        call,
         "grouped_matmul",
+        nanoseconds=flops // _FLOPS_PER_NS if product.shared_sms else None,
+        places=np.arange(len(given) + len(wanted), dtype=np.int32),
+    )
+    arrays = launch(
         [padded(array, _WIDTHS.get(role, 0)) for role, array in given],
         [Like(padded_shape(like.shape, _WIDTHS.get(role, 0)), like.dtype) for role, like in wanted],
-        nanoseconds=flops // _FLOPS_PER_NS if product.shared_sms else None,
         roles=np.array([role for role, _ in (*given, *wanted)], np.int32),
         matmul=attributes,
     )

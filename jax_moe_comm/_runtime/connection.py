@@ -117,6 +117,7 @@ class Connection:
                     pool_bytes=info["pool"][1],
                     has_fifos=self.transports != ("direct",),
                     fenced=any(asks_for_fences.values()) or not topology.keeps_lines_whole(teams),
+                    all_have_wgmma=all(each["has_wgmma"] for each in team),
                 )
                 _endpoints[self._spec.key, position] = self.endpoints[position]
                 self._ranks_in_group[self.endpoints[position]] = self._spec.ranks_in_group(position)
@@ -202,6 +203,7 @@ class Connection:
             address_space=peers.ADDRESS_SPACE,
             gpu=gpu,
             sms=sms,
+            has_wgmma=library("direct").prepare_kernels(device.local_hardware_id),
             links=links_by_cuda,
             paths={},
             pool=pool,

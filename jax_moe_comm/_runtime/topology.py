@@ -20,6 +20,7 @@ class RankInfo(TypedDict):
     address_space: str
     gpu: str
     sms: int
+    has_wgmma: bool
     # To the mesh's GPUs on its host, where known: "self", "nvlink", "pcie" or "none".
     links: dict[str, str]
     paths: dict[str, str]  # To the same GPUs, where known, by NCCL's names such as "PXB".

@@ -117,6 +117,10 @@ def test_no_exchange_fills_unused_rows_with_zeros(ranks):
     assert set(re.findall(r"dispatch\w*\(.*zero_padding = (\w+)", text)) == {"false"}
 
 
+def matmuls_in(calls):
+    return calls["grouped_matmul"] + calls["fused"]
+
+
 def saving(*names):
     policy = jax.checkpoint_policies.save_only_these_names(*names)
     return functools.partial(jax.checkpoint, policy=policy)
@@ -139,13 +143,18 @@ def test_one_rank_makes_no_exchange_and_six_matmuls():
 def test_a_policy_with_all_names_repeats_nothing(ranks, options):
     plain = calls_of_a_step(ranks, **options)
     assert calls_of_a_step(ranks, saving(*NAMES), **options) == plain
-    # Each matrix is borrowed in both passes, and its gradient returns.
-    assert plain["lend"] == 9 * (ranks > 1)
+    # Each matmul hides an exchange.
+    assert (plain["fused"], plain["grouped_matmul"]) == ((6, 0) if ranks > 1 else (0, 6))
+    assert plain["lend"] == 2 * (ranks > 1)  # The gradients of gate and up return after those.
     assert plain["all_gather"] == 6 * ("fsdp_axes" in options)
     others = saving(*(name for name in NAMES if name != "moe_hidden"))
-    assert (
-        calls_of_a_step(ranks, others, **options)["grouped_matmul"] == plain["grouped_matmul"] + 1
-    )
+    assert matmuls_in(calls_of_a_step(ranks, others, **options)) == 7
+
+
+def test_separate_calls_borrow_each_matrix_in_both_passes_and_return_its_gradient():
+    calls = calls_of_a_step(8, wire="fp8")
+    assert (calls["lend"], calls["grouped_matmul"], calls["fused"]) == (9, 6, 0)
+    assert calls_of_a_step(8, saving(*NAMES), wire="fp8") == calls
 
 
 @pytest.mark.parametrize(
@@ -154,6 +163,7 @@ def test_a_policy_with_all_names_repeats_nothing(ranks, options):
     ids=str,
 )
 def test_frozen_weights_cost_no_gradient_kernel(trained, matmuls, lends):
-    calls = calls_of_a_step(8, trained=trained)
-    assert calls["grouped_matmul"] == matmuls
-    assert calls["lend"] <= lends
+    assert matmuls_in(calls_of_a_step(8, trained=trained)) == matmuls
+    separate = calls_of_a_step(8, trained=trained, wire="fp8")
+    assert separate["grouped_matmul"] == matmuls
+    assert separate["lend"] <= lends

@@ -168,7 +168,7 @@ def pretend_gpus(monkeypatch):
         monkeypatch.setattr(devices, "describe", lambda device: (gpus[device.id], 8, by_cuda))
         return jax.sharding.Mesh(jax.devices()[: len(gpus)], ("ep",))
 
-    library = types.SimpleNamespace(obtain_endpoint=obtain_endpoint)
+    library = types.SimpleNamespace(obtain_endpoint=obtain_endpoint, prepare_kernels=lambda _: True)
     monkeypatch.setattr(connection, "library", lambda _: library)
     monkeypatch.setattr(devices, "require_cuda", lambda _: None)
     monkeypatch.setattr(devices, "memory_pool", lambda _: (64, 32))

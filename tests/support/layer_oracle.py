@@ -33,7 +33,7 @@ def choose(weights, x, top_k, router=Router(), **_):  # noqa: B008
     return chosen
 
 
-def _expert(xp, kind, weights, x):
+def expert(xp, kind, weights, x):
     def linear(name, x):
         return x @ weights[name] + weights.get(f"{name}_bias", xp.zeros(1, x.dtype))[None]
 
@@ -52,9 +52,9 @@ def routed(xp, kind, weights, x, ids, factors, weight_inputs):
     for e, j in np.ndindex(len(weights["up"]), ids.shape[1]):
         own, factor = {name: w[e] for name, w in weights.items()}, factors[:, [j]]
         term = (
-            _expert(xp, kind, own, x * factor)
+            expert(xp, kind, own, x * factor)
             if weight_inputs
-            else factor * _expert(xp, kind, own, x)
+            else factor * expert(xp, kind, own, x)
         )
         y += xp.where(ids[:, [j]] == e, term, 0)
     return y
@@ -69,13 +69,13 @@ def dense(xp, chosen, weights, x, router=Router(), experts=SwiGLU(), normalize_t
     for e in range(chosen.shape[1]):
         own = {name: w[e] for name, w in weights.items() if name.startswith(("gate", "up", "down"))}
         if router.weight_inputs:
-            y += xp.where(chosen[:, [e]], _expert(xp, experts, own, rows * factors[:, [e]]), 0)
+            y += xp.where(chosen[:, [e]], expert(xp, experts, own, rows * factors[:, [e]]), 0)
         else:
-            y += factors[:, [e]] * _expert(xp, experts, own, rows)
+            y += factors[:, [e]] * expert(xp, experts, own, rows)
     y = y @ weights["latent_out"] if "latent_out" in weights else y
     if shared := {name[7:]: w for name, w in weights.items() if name.startswith("shared_")}:
         factor = _sigmoid(xp, x @ shared["router"]) if "router" in shared else 1
-        y += factor * _expert(xp, experts, shared, x)
+        y += factor * expert(xp, experts, shared, x)
     shares = (chosen.sum(0) / chosen.sum()).astype(x.dtype)
     balance_loss = len(shares) * shares @ (scores / scores.sum(1, keepdims=True)).mean(0)
     return y, balance_loss, (xp.log(xp.exp(logits).sum(1)) ** 2).mean()

@@ -32,6 +32,12 @@ inline CallBuilder start_call(const Caller& caller, CallKind kind, const Placeme
 
 constexpr int kNoWeights = -1;
 
+// What is read of a peer's choice: its rank, its row, and its weight if it has one.
+template <class Weight>
+MOE_INLINE int entry_bytes(int weights_buffer) {
+  return sizeof(Choice) + (weights_buffer != kNoWeights) * sizeof(Weight);
+}
+
 MOE_INLINE int arrival_batches(const Comm& comm, const Placement& placement) {
   return comm.size() * ceil_quotient(placement.tokens, small_quotient(32, placement.top_k));
 }
@@ -57,6 +63,8 @@ MOE_INLINE void for_each_arrival(const Comm& comm, const Placement& placement, i
     fetched.first_token = round * batch.tokens;
     if (batch.holds_choice(fetched.first_token, placement.tokens)) {
       int index = fetched.first_token * placement.top_k + lane_id();
+      pace_entries(comm.self(), Direction::kIn, fetched.source,
+                   entry_bytes<Weight>(weights_buffer));
       fetched.choice = {comm.peer_buffer<int>(kRanksBuffer, fetched.source)[index],
                         comm.peer_buffer<int>(kRowsBuffer, fetched.source)[index]};
       if (weights_buffer != kNoWeights)

@@ -50,6 +50,8 @@ struct StagedSpan {
       int leaders_choice = __shfl_sync(kAllLanes, arrived.choice, first_lane(duplicates));
       char* staged = staged_span(arrived.source, comm.rank(), leaders_choice);
       Term term{combine.y + arrived.row * combine.row_bytes + begin, arrived.weight};
+      pace(comm.self(), Direction::kOut, arrived.source,
+           is_leader(duplicates) * combine.codec.wire_bytes(bytes));
       // The highest lane of each token's duplicates ends its sum.
       unsigned lasts = __ballot_sync(kAllLanes, duplicates >> lane_id() == 1);
 #pragma unroll 1
@@ -92,6 +94,7 @@ struct StagedSpan {
         RowChunk{}.store(out + offset, bytes - offset);
       return;
     }
+    pace(comm.self(), Direction::kIn, choice.rank, among(leaders & ~staged) * bytes);
     Term* by_rank = loader_of(comm).template scratch<Term>();
     int position = count_lower_ranks(leaders, choice.rank, comm.size()), last = __popc(leaders) - 1;
     char* staged_here = staged_span(comm.rank(), choice.rank, lane_id());
@@ -246,8 +249,12 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
       const char* row = moves ? comm.peer_buffer(kYBuffer, choice.rank) : nullptr;
       row += choice.row * combine.row_bytes;
       char* out = combine.out + token * combine.row_bytes;
+      auto pace_chunk = [&](int64_t bytes_left) {
+        pace(comm.self(), Direction::kIn, choice.rank, moves * F::RowChunk::bytes_of(bytes_left));
+      };
       if (__any_sync(kAllLanes, __popc(find_duplicates(moves, choice.rank)) > 1)) {
         return spans.for_each_chunk(span, [&](int64_t offset, int64_t bytes_left) {
+          pace_chunk(bytes_left);
           add_duplicates<F>(lanes, choice.rank, row + offset, fetched.weight, combine.rounding,
                             out + offset, F::RowChunk::bytes_of(bytes_left));
         });
@@ -255,6 +262,7 @@ MOE_KERNEL combine_lone_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
       Terms<F, 3, kIsLarge ? Caching::kOrdinary : Caching::kReadOnce> terms(
           lanes, count_lower_ranks(lanes, choice.rank, comm.size()), row, fetched.weight);
       spans.for_each_chunk(span, [&](int64_t offset, int64_t bytes_left) {
+        pace_chunk(bytes_left);
         terms.template sum<true>(offset, bytes_left, combine.rounding)
             .store(out + offset, bytes_left);
       });

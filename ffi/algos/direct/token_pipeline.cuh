@@ -149,6 +149,7 @@ MOE_INLINE void for_arrived_rows(const Comm& comm, const Placement& placement, i
         // Each rank starts with a different source, to keep all links busy.
         int source = first + i * batch.tokens + batch.token_of_lane + comm.rank();
         if (source >= comm.size()) source -= comm.size();
+        pace_entries(comm.self(), Direction::kIn, source, entry_bytes<Weight>(weights_buffer));
         ranks[i] = comm.peer_buffer<int>(kRanksBuffer, source)[index];
         rows[i] = {source, choice, comm.peer_buffer<int>(kRowsBuffer, source)[index],
                    weights_buffer == kNoWeights

@@ -44,6 +44,7 @@ inline __device__ __noinline__ void send_narrow_tokens(const CommParams& params,
     char* own_target =
         crosses ? comm.peer_buffer(buffer, choice.rank) + choice.row * field.row_bytes : nullptr;
     const char* own_source = field.tokens + (first + batch.token_of_lane) * field.row_bytes;
+    pace(comm.self(), Direction::kOut, choice.rank, crosses * field.row_bytes);
     with_widest_chunk(field.row_bytes, [&](auto chunk) {
       using Word = std::remove_reference_t<decltype(chunk.words[0])>;
       int row_words = field.row_bytes / sizeof(Word);
@@ -84,6 +85,8 @@ MOE_INLINE void send_codes(const Comm& comm, const Field& field, int buffer, int
   char* codes = target_row(comm, crosses, choice, buffer, field.row_bytes);
   char* scales = target_row(comm, crosses, choice, buffer + 1, field.row_bytes / kValuesPerByte);
   const char* row = field.tokens + 2 * token * field.row_bytes;
+  pace(comm.self(), Direction::kOut, choice.rank,
+       crosses * (end - begin + (end - begin) / kValuesPerByte));
   UsualFloats::RowChunk next;
   next.load(row + 2 * begin, 2 * (end - begin), Caching::kL2Only);
 #pragma unroll 1
@@ -133,6 +136,8 @@ MOE_INLINE void send_tokens(const Comm& comm, const Placement& placement, const 
           chunk.load(field.tokens + token * field.row_bytes + offset, field.row_bytes - offset,
                      Caching::kL2Only);
           bool moves = choice.moves(placement, comm.size());
+          pace(comm.self(), Direction::kOut, choice.rank,
+               moves * chunk.bytes_of(field.row_bytes - offset));
           chunk.store_each(target_row(comm, moves, choice, buffer, field.row_bytes) + offset,
                            __ballot_sync(kAllLanes, moves), field.row_bytes - offset);
         });
@@ -199,6 +204,7 @@ MOE_INLINE void send_span(const Comm& comm, const Placement& placement, const Fi
       chunk.load(row + span.begin + offset, span.bytes - offset, EvictFirst{});
       // The choice is first used here, so that its load and the row's overlap.
       unsigned own = duplicates();
+      if (offset == 0) pace(comm.self(), Direction::kOut, choice.rank, is_leader(own) * span.bytes);
       char* target = target_row(comm, is_leader(own), choice, span.buffer, field.row_bytes) +
                      span.begin + offset;
       // A row with no duplicates is not read again in this call, so it need not stay in the cache.
@@ -225,6 +231,8 @@ MOE_INLINE void finish_span(const Comm& comm, const Placement& placement, const 
     if (is_packed) {
       from = comm.peer_buffer(span.buffer, arrived.source) +
              token * codec.packed_offset(field.row_bytes) + codec.packed_offset(span.begin);
+      pace(comm.self(), Direction::kIn, arrived.source,
+           is_leader(duplicates) * codec.wire_bytes(span.bytes));
     }
     unsigned own_targets = is_packed ? duplicates : duplicates & (duplicates - 1);
     auto copy = [&](int leader, int offset, char* buffer) {

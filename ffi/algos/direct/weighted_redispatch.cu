@@ -33,6 +33,8 @@ MOE_INLINE void weight_arrivals(const Comm& comm, const WeightedRedispatch& redi
         Sum own_dot = 0;
         spans.for_each_chunk(span, [&](int64_t offset, int64_t bytes_left) {
           RowChunk x;
+          pace(comm.self(), Direction::kIn, arrival.source,
+               (lane_id() == 0) * codec.packed_bytes(x.bytes_of(bytes_left)));
           if (codec.quantises()) {
             x = unpack<F>(codec, token + codec.packed_offset(offset), x.bytes_of(bytes_left),
                           comm.warp_memory());
@@ -41,8 +43,10 @@ MOE_INLINE void weight_arrivals(const Comm& comm, const WeightedRedispatch& redi
           }
           multiply_chunk<F>(redispatch, arrival, x, offset, own_dot);
         });
-        if (redispatch.gives_dots && among(arrival.duplicates))
+        if (redispatch.gives_dots && among(arrival.duplicates)) {
+          pace_entries(comm.self(), Direction::kOut, arrival.source, sizeof(Sum));
           comm.peer_buffer<Sum>(kDotsBuffer, arrival.source)[arrival.choice_index] = own_dot;
+        }
       });
 }
 

@@ -27,14 +27,29 @@ def lend(team: Team, spare_experts: Array, own: Array) -> Array:
 
 
 def add_gradients(team: Team, spare_experts: Array, spare: Array, own: Array) -> Array:
-    operands = [spare_experts, spare]
-    return _call(team, own, len(spare), operands, shared=[spare], base=own, adds_gradients=True)
+    options = {"shared": [spare], "aliases": {2: 0}}
+    return _call(team, own, len(spare), [spare_experts, spare, own], adds_gradients=True, **options)
 
 
-def _call(team: Team, own: Array, spare_slots: int, operands: list[Array], **options: Any) -> Array:
+def lending_attributes(
+    local_experts: int, spare_slots: int, matrices: int, adds_gradients: bool
+) -> dict[str, Any]:
+    """LendingAttributes in ffi/xla/fused_frame.h."""
+    sizes = {"local_experts": local_experts, "spare_slots": spare_slots, "matrices": matrices}
+    return {key: np.int64(size) for key, size in sizes.items()} | {"adds_gradients": adds_gradients}
+
+
+def _call(
+    team: Team,
+    own: Array,
+    spare_slots: int,
+    operands: list[Array],
+    adds_gradients: bool,
+    **options: Any,
+) -> Array:
     rows = Rows.of(own, None, computes=True)
-    result = rows.result(len(own) if options["adds_gradients"] else spare_slots)
-    options |= {"local_experts": np.int64(len(own)), "spare_slots": np.int64(spare_slots)}
+    result = rows.result(len(own) if adds_gradients else spare_slots)
+    options["lending"] = lending_attributes(len(own), spare_slots, 1, adds_gradients)
     (moved,) = custom_call(
         "lend", team, operands, [result], [rows], moved_rows=spare_slots, **options
     )

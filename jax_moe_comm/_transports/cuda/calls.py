@@ -125,13 +125,19 @@ def _push(
     wires: Sequence[Wire],
     **options: Any,
 ) -> tuple[list[Array], list[Array]]:
-    """Makes a call with `xs` after its own operands, and their rows after its own results."""
+    """Makes a call with `xs` after its own operands, and their rows after its own results.
+
+    If `options` has a `base`, the first result takes over its buffer.
+    """
     fields = [Rows.of(x, wire, computes=False) for x, wire in zip(xs, wires, strict=True)]
     arriving = [arriving_shapes(path.layout.rows, field.data, field.wire) for field in fields]
+    operands = operands + [field.data for field in fields]
+    if (base := options.pop("base", None)) is not None:
+        operands, options["aliases"] = [*operands, base], {len(operands): 0}
     results = _call(
         name,
         path,
-        operands + [field.data for field in fields],
+        operands,
         shapes + jax.tree.leaves(arriving),
         fields,
         staged=[len(field.data) * field.packed_row_bytes for field in fields],

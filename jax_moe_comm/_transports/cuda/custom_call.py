@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,7 +37,8 @@ def custom_call(
     moved_rows: int,
     shared: list[Array],
     staged: Sequence[int] = (),
-    base: Array | None = None,
+    aliases: Mapping[int, int] | None = None,
+    largest_copied_bytes: float = _LARGEST_COPIED_BYTES,
     collective: str | None = None,
     **attributes: Any,
 ) -> list[Array]:
@@ -48,13 +49,16 @@ def custom_call(
       moved_rows: about how many of each, from which an overlapping call's time is estimated.
       shared: the operands that peers read on `direct`.
       staged: for each of `fields`, the scratch memory that it needs on `direct`.
-      base: an array whose buffer the first result takes over.
+      aliases: for the index of an operand, that of the result which takes over its buffer.
+      largest_copied_bytes: a shared operand of up to this size may be a constant.
       collective: as in `Path`.
       **attributes: the handler's own.
     """
     transport = team.transport
     is_direct = transport == "direct"
-    *area_starts, scratch_bytes = _scratch_layout(staged, shared) if is_direct else (0, 0)
+    sizes = (operand.size * operand.dtype.itemsize for operand in shared)
+    copied = [size for size in sizes if size <= largest_copied_bytes]
+    *area_starts, scratch_bytes = _scratch_layout(staged, copied) if is_direct else (0, 0)
     call = {
         "group": np.int64(team.key),
         "transport": np.int64(constants.Transport["DIRECT" if is_direct else "STREAM"]),
@@ -69,12 +73,13 @@ def custom_call(
         position = overlap.announce(team, position)
     # It is never empty, since the handler tells ranks that share a GPU apart by its address.
     scratch = jax.ShapeDtypeStruct((max(scratch_bytes, 1),), np.uint8)
-    arrays = [*operands, *([] if base is None else [base])]
     ffi_call = jax.ffi.ffi_call(
         target_name(transport, name + _handler_variant(team)),
         [scratch, *shapes],
         has_side_effect=True,
-        input_output_aliases={} if base is None else {len(arrays): 1},
+        input_output_aliases={
+            1 + operand: 1 + result for operand, result in (aliases or {}).items()
+        },
     )
 
     def run(*operands: Array) -> Sequence[Array]:
@@ -82,17 +87,17 @@ def custom_call(
 
     if overlaps:
         row_bytes = moved_rows * sum(field.row_bytes for field in fields)
-        results = overlap.run(team, run, [position, *arrays], shapes, row_bytes)
+        results = overlap.run(team, run, [position, *operands], shapes, row_bytes)
     else:
         # The two barriers keep XLA's dynamic-slice fusion from taking the call in, which it would
         # try wherever an operand or a result is a slice, as in a scan. It would ignore the alias,
         # let an operand overlap a result, and leave the original call beside the fused one.
-        results = lax.optimization_barrier(run(position, *lax.optimization_barrier(arrays)))
+        results = lax.optimization_barrier(run(position, *lax.optimization_barrier(operands)))
     # JAX takes a custom call's results to be alike on all ranks, which a loop's carry is not.
     return vary(list(results), varying_axes(operands[0]))
 
 
-def _scratch_layout(staged: Sequence[int], shared: list[Array]) -> list[int]:
+def _scratch_layout(staged: Sequence[int], copied: list[int]) -> list[int]:
     """Where each field's area starts, where the room for copies does, and where that ends.
 
     This alone lays out the scratch memory. The handler only checks that what it stores fits.
@@ -101,8 +106,7 @@ def _scratch_layout(staged: Sequence[int], shared: list[Array]) -> list[int]:
     def aligned(size: int) -> int:
         return size + -size % constants.SCRATCH_ALIGNMENT
 
-    sizes = (operand.size * operand.dtype.itemsize for operand in shared)
-    copies = sum(aligned(size) for size in sizes if size <= _LARGEST_COPIED_BYTES)
+    copies = sum(map(aligned, copied))
     return list(itertools.accumulate([*map(aligned, staged), copies], initial=0))
 
 

@@ -1,9 +1,11 @@
 """The default way through the experts: a built-in kind, with nothing dropped.
 
 A token goes once to each rank that has any of its experts, with its weights. There the matmuls
-gather it for each choice, and one row, its weighted sum on that rank, comes back.
+gather it for each choice, and one row, its weighted sum on that rank, comes back. Where it can, a
+dispatch moves only the ids and the weights, and the experts' passes hide all other exchanges.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +16,7 @@ from jax import lax
 
 from jax_moe_comm._base import sharding
 from jax_moe_comm._base.compat import default_matmul_precision, make_checkpoints_vary_under_vmap
-from jax_moe_comm._experts import Settings, run_experts
+from jax_moe_comm._experts import Crossing, Settings, run_experts
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import local_experts
 from jax_moe_comm._layer.usage import Usage
@@ -23,7 +25,7 @@ from jax_moe_comm._ops import names
 from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._ops.redispatch_and_combine import combine
 from jax_moe_comm._parts.experts import ExpertKind
-from jax_moe_comm._plan import sum_dtype
+from jax_moe_comm._plan import Path, sum_dtype
 from jax_moe_comm._route import Route
 from jax_moe_comm._transports.xla.routing import leading_ranks
 
@@ -52,10 +54,13 @@ def through_experts(
     params: Mapping[str, Array],
     *,
     balances: bool,
+    is_fused: bool,
     wire: str | None,
     weight_inputs: bool,
 ) -> tuple[Array, Usage]:
-    run: Callable[..., Any] = functools.partial(_weighting_outputs, ep, kind, balances, wire)
+    """Only a batch that `balances`, and has no wire, can be fused."""
+    options = ep, kind, balances, is_fused, wire
+    run: Callable[..., Any] = functools.partial(_weighting_outputs, *options)
     run = functools.partial(_weighting_inputs, run) if weight_inputs else run
     # With prevent_cse, a barrier keeps XLA from saving the copies after all. Where there are none,
     # it would only make one, of the weights that a scan slices.
@@ -79,6 +84,7 @@ def _weighting_outputs(
     ep: Group,
     kind: ExpertKind,
     balances: bool,
+    is_fused: bool,
     wire: str | None,
     x: Array,
     ids: Array,
@@ -91,13 +97,13 @@ def _weighting_outputs(
     spare_experts = load = None
     if balances:
         ids, spare_experts, load = balance(team, ids, ep.size * own_slots)
-    arrays = local_experts.by_slot(ep, params, spare_experts)
+    arrays = local_experts.by_slot(ep, params, spare_experts, borrows_matrices=not is_fused)
     settings = Settings(
         kind,
         x.dtype,
         # Unless the ranks are balanced, any of them may get every choice, since ids may repeat.
         rows=ids.size if balances else ep.size * ids.size,
-        members=tuple(map(len, arrays["up"])),
+        members=(own_slots,) * (1 + balances),
         is_beside_kernels=team.has_kernels,
         precision=default_matmul_precision(),
         shared_sms=team.shared_sms,
@@ -106,28 +112,38 @@ def _weighting_outputs(
 
     if ep.size == 1 and wire is None:
         y, sizes = run_experts(settings, ids, arrays | {"x": x, "weights": weights})
-        y, load, dropped = names.name_output(y), sizes, _total(ids >= own_slots)
+        return names.name_output(y), Usage(sizes, _total(ids >= own_slots), _total(sizes))
+
+    payload = {"x": x, "weights": weights}
+    if is_fused:
+        first = lax.axis_index(ep.axis_names) * len(x)
+        payload = {"origins": first + lax.iota(jnp.int32, len(x)), "weights": weights}
+    dispatch = _dispatch_packed if balances and ep.size > ids.shape[1] else _dispatch_per_rank
+    tokens, slot_ids, route = dispatch(ep, payload, ids, settings.slots, wire)
+    if is_fused:
+        assert spare_experts is not None
+        crossing = Crossing(route._placement(), tokens.pop("origins"), spare_experts)
+        path = Path(team, route._layout, pads_cotangents=False)
+        settings = dataclasses.replace(settings, path=path)
+        y, sizes = run_experts(settings, slot_ids, arrays | tokens | {"x": x}, crossing)
+        y = names.name_output(y)
     else:
-        is_packed = balances and ep.size > ids.shape[1]
-        dispatch = _dispatch_packed if is_packed else _dispatch_per_rank
-        tokens, slot_ids, route = dispatch(ep, x, ids, weights, settings.slots, wire)
         sums, sizes = run_experts(settings, slot_ids, arrays | tokens)
         sums = sums.reshape(*route._layout.shape, -1)
         with jax.named_scope("moe_combine"):
             y = combine(team, sums, route, None, wire, pads_cotangents=False)
-        load, dropped = route.expert_load if load is None else load, route.dropped + route.invalid
-    return y, Usage(load, dropped, _total(sizes))
+    load = route.expert_load if load is None else load
+    return y, Usage(load, route.dropped + route.invalid, _total(sizes))
 
 
-# Both return the tokens that arrive with their weights, the ids of this rank's slots that those
-# chose, and the route.
+# Both return the payload of the tokens that arrive, the ids of this rank's slots that those chose,
+# and the route. Only "x" takes the wire.
 
 
 def _dispatch_per_rank(
-    ep: Group, x: Array, ids: Array, weights: Array, slots: int, wire: str | None
+    ep: Group, payload: dict[str, Array], ids: Array, slots: int, wire: str | None
 ) -> tuple[dict[str, Array], Array, Route]:
-    layout, wires = PerRank(zero_padding=False), {"x": wire, "weights": None}
-    payload = {"x": x, "weights": weights}
+    layout, wires = PerRank(zero_padding=False), _wires(payload, wire)
     tokens, route = ep.dispatch(
         payload, ids, num_experts=ep.size * slots, layout=layout, wire=wires
     )
@@ -136,17 +152,21 @@ def _dispatch_per_rank(
 
 
 def _dispatch_packed(
-    ep: Group, x: Array, ids: Array, weights: Array, slots: int, wire: str | None
+    ep: Group, payload: dict[str, Array], ids: Array, slots: int, wire: str | None
 ) -> tuple[dict[str, Array], Array, Route]:
     """`PerRank` has room for all ranks' tokens, but a balanced rank gets at most `ids.size`."""
-    layout, wires = Ragged(ids.size, zero_padding=False), {"x": wire, "weights": None, "ids": None}
-    payload, ranks = {"x": x, "weights": weights, "ids": ids}, ids // slots
+    payload, ranks = payload | {"ids": ids}, ids // slots
+    layout, wires = Ragged(ids.size, zero_padding=False), _wires(payload, wire)
     # Each invalid choice stays, so that the route counts it.
     ranks = jnp.where(ranks < ep.size, leading_ranks(ranks), ranks)
     tokens, route = ep.dispatch(payload, ranks, num_experts=ep.size, layout=layout, wire=wires)
     slot_ids = tokens.pop("ids") - lax.axis_index(ep.axis_names) * slots
     is_used = lax.iota(jnp.int32, ids.size) < route.expert_counts
     return tokens, jnp.where(is_used[:, None], slot_ids, -1), route
+
+
+def _wires(payload: dict[str, Array], wire: str | None) -> dict[str, str | None]:
+    return {name: wire if name == "x" else None for name in payload}
 
 
 def _total(counts: Array) -> Array:

@@ -1,0 +1,77 @@
+"""The experts' passes with their exchanges: against a dense layer, and against separate calls.
+
+On `xla` the same passes run with each exchange as a call of its own, which checks their rules.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cases import assert_close, assert_same, run
+from fused_cases import Case
+
+SMALL = {"ranks": 2, "tokens": 40, "hidden": 16, "inner": 24, "dtype": "float32"}
+
+
+def assert_near(actual, expected, tolerance):
+    """By the norm, since one rounding of a pre-activation can cross a clamp."""
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        miss = np.linalg.norm(np.float32(actual[name]) - wanted)
+        assert miss <= tolerance * np.linalg.norm(wanted), name
+
+
+@pytest.mark.rigs("cpu-xla")
+@pytest.mark.parametrize("options", [{"kind": "clamped"}, {"top_k": 1, "frozen": ("x", "down")}])
+def test_the_passes_match_a_dense_layer(rig, options):
+    case = Case(**SMALL | options)
+    arguments = case.draw()
+    assert_near(run(rig, case.step, *arguments), case.dense_step(*arguments), 1e-5)
+
+
+@pytest.mark.rigs("cpu-xla", "threads-direct")
+def test_forward_mode_and_second_derivatives(rig):
+    case = Case(**SMALL)
+    ids, _, arrays = case.draw()
+
+    def derivatives(layer, arrays):
+        def value_and_gradients(arrays):
+            y, pull_back = jax.vjp(layer, arrays)
+            return y, pull_back(y)
+
+        with jax.default_matmul_precision("highest"):
+            return jax.jvp(value_and_gradients, (arrays,), (jax.tree.map(jnp.cos, arrays),))[1]
+
+    actual = run(
+        rig, lambda ep, ids, a: derivatives(lambda a: case.layer(ep, ids, a), a), ids, arrays
+    )
+    expected = jax.jit(lambda a: derivatives(lambda a: case.dense(ids, a), a))(arrays)
+    jax.tree.map(lambda a, b: assert_close(a, np.asarray(b), tolerance=1e-4), actual, expected)
+
+
+CASES = {
+    "packed": Case(),
+    "a row for each rank": Case(ranks=3, top_k=5, local=4, kind="relu", dtype="float16"),
+    "messy ids and biases": Case(ranks=8, top_k=8, style="messy", kind="clamped"),
+    "most rows borrowed": Case(tokens=700, top_k=2, style="one expert", hidden=1160),
+    "one token": Case(ranks=2, tokens=1, top_k=1, local=1, hidden=8, inner=8),
+    "top-32, and wide": Case(ranks=2, tokens=90, top_k=32, local=20, hidden=264, inner=1032),
+    "frozen experts": Case(frozen=("gate", "up", "down")),
+    "frozen tokens": Case(frozen=("x", "gate")),
+    "in turn, for float32": Case(dtype="float32"),
+}
+
+
+@pytest.mark.rigs("direct")
+@pytest.mark.parametrize("name", CASES)
+def test_it_has_the_bits_of_separate_calls(rig, name):
+    case = CASES[name]
+    arguments = case.draw()
+
+    def both_ways(ep, *arguments):
+        return [case.step(ep, *arguments, is_fused=is_fused) for is_fused in (True, False)]
+
+    fused, separate = run(rig, both_ways, *arguments)
+    jax.tree.map(assert_same, fused, separate)
+    assert_near(fused, case.dense_step(*arguments), 0.1 if case.kind == "clamped" else 0.02)
