@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes results.json, results.md and results.png."""
+"""Runs the benchmarks, and writes results.json, results.md and pictures."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ BARS = {
 }
 
 
-def plot(records: list[Record], path: pathlib.Path) -> None:
+def plot_round_trips(records: list[Record], path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     bars = {key: label for key, label in BARS.items() if key in records[0]}
@@ -35,6 +35,24 @@ def plot(records: list[Record], path: pathlib.Path) -> None:
     figure.savefig(path, dpi=80)
 
 
+def plot_layers(records: list[Record], path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    ways = {"in_turn_us": "in turn", "layer_us": "fused", "matmuls_us": "the matmuls alone"}
+    shapes = list(dict.fromkeys(record["shape"] for record in records))
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    for axes, shape in zip(figure.subplots(1, len(shapes)), shapes, strict=True):
+        own = [record for record in records if record["shape"] == shape]
+        for index, (key, label) in enumerate(ways.items()):
+            places = [place + (index - 1) / 4 for place in range(len(own))]
+            axes.bar(places, [record[key] / 1000 for record in own], 0.25, label=label)
+        axes.set_xticks(range(len(own)), [record["routing"] for record in own])
+        title = "{experts} experts of {hidden} x {inner}, top-{top_k}".format(**own[0])
+        axes.set(title=title, xlabel="routing", ylabel="training step on a modelled node, ms")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(ways))
+    figure.savefig(path, dpi=80)
+
+
 def render(folder: pathlib.Path) -> None:
     from tabulate import tabulate
 
@@ -45,8 +63,9 @@ def render(folder: pathlib.Path) -> None:
         if name in results["failed"]:
             text += "\nThis section failed before its end.\n"
     (folder / "results.md").write_text(text)
-    if results.get("round_trips"):
-        plot(results["round_trips"], folder / "results.png")
+    for name, plot in {"layers": plot_layers, "round_trips": plot_round_trips}.items():
+        if results.get(name):
+            plot(results[name], folder / f"{name.replace('_', '-')}.png")
 
 
 def run(sections: Sections, names: list[str], folder: pathlib.Path) -> list[str]:

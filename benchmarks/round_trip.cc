@@ -5,7 +5,7 @@
 //   ragged_us       one in Ragged, which does both, with kCapacityFactor
 //   ragged_dropped  the choices that this factor dropped, over all ranks
 //   per_rank_mib, ragged_mib   a rank's buffers and workspace
-//   rows_sent       the rows that crossed, over all ranks, counted from the placement
+//   rows_sent       one for each token and rank that it goes to, its own too, by the placement
 //   row_bytes       a row on the wire, without flags
 //   link_us, per_rank_link_us  with --link-rate: what the busiest link carries in one direction
 //                   during a round trip in Ragged or in PerRank, over the rate

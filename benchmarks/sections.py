@@ -28,10 +28,19 @@ SHAPES = {
 }
 MAIN_SHAPES, OTHER_SHAPES = list(SHAPES)[:4], list(SHAPES)[4:]
 FIRST = MAIN_SHAPES[0]
+# Hidden size, experts, top-k and inner width.
+LAYERS = {
+    "Qwen3-30B": (2048, 128, 8, 768),
+    "Qwen3-Next": (2048, 512, 10, 512),
+    "wide": (7168, 64, 8, 2048),
+}
+# In GB/s: 80% of NVLink's 450, for a rank that has 16 of an H100's 132 SMs.
+LINK_RATE = 44
 TOKENS = (1, 128, 4096)
 ALGORITHMS = ("direct", "low_latency")
 LAYOUTS = ("per_rank", "ragged")
-ROUTING_HIDDEN = 2048  # A file of routings holds only ids. This is DeepSeek-V2-Lite's width.
+# A file of routings holds only ids. These are DeepSeek-V2-Lite's sizes.
+ROUTING_HIDDEN, ROUTING_EXPERTS = 2048, 64
 TIMEOUT_SECONDS = 120
 
 
@@ -67,10 +76,28 @@ def serial_trips(records: Sequence[Record]) -> Record:
     return {f"{key}_trips": round(float(s), 1) for key, s in zip(keys, slopes, strict=True)}
 
 
+def beats_its_links(record: Record) -> bool:
+    """By the rows that the placement sends, which the pacer has no part in counting."""
+    ranks = record["ranks"]
+    rows = record["rows_sent"] / ranks * (ranks - 1) / ranks  # Those to its own rank cross no link.
+    least_us = 2 * rows * record["row_bytes"] / record["link_rate"] / 1000
+    return min(record[f"{layout}_us"] for layout in LAYOUTS) < least_us
+
+
 def most_uneven_layer(ids: np.ndarray, experts: int, ranks: int) -> np.ndarray:
     """Of `[layers, tokens, choices]`, the layer whose busiest rank gets the most."""
     owners = ids // -(-experts // ranks)
     return ids[np.argmax([np.bincount(layer.ravel()).max() for layer in owners])]
+
+
+def stretched(ids: np.ndarray, experts: int, top_k: int) -> np.ndarray:
+    """A real routing for a layer with more experts or choices, which keeps its ranks as uneven.
+
+    Further choices are the previous token's, and each expert is split into several at random.
+    """
+    parts = experts // ROUTING_EXPERTS
+    ids = np.hstack([ids, np.roll(ids, 1, axis=0)])[:, :top_k].astype(np.int32)
+    return ids * parts + np.random.default_rng(0).integers(0, parts, ids.shape, np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +110,8 @@ class Sections:
     def by_name(self) -> dict[str, Callable[[], Iterable[Record]]]:
         """The most telling come first, in case the report is cut short."""
         return {
+            "layers": self._layers,
+            "paced_links": self._paced_links,
             "round_trips": lambda: self._beside_peer(MAIN_SHAPES, 8, TOKENS),
             "wires": self._wires,
             "keep_quantized": lambda: self._each(
@@ -109,6 +138,33 @@ class Sections:
     ) -> list[Record]:
         runs = [Run(shape, sizes, options) for shape in shapes]
         return measure(self.build / "kernel_bench", runs, ranks)
+
+    def _layers(self) -> Iterator[Record]:
+        with tempfile.TemporaryDirectory() as folder:
+            runs, routings = [], []
+            for shape, (*numbers, inner) in LAYERS.items():
+                files: dict[str, tuple[str, ...]] = {"uniform": ()}
+                for task, layers in (np.load(self.routing) if self.routing else {}).items():
+                    ids = most_uneven_layer(layers, ROUTING_EXPERTS, 8)
+                    stretched(ids, *numbers[1:]).tofile(path := f"{folder}/{shape}-{task}")
+                    files[task] = ("--routing", path)
+                options = ("--link-rate", LINK_RATE, "--layer", inner)
+                runs += [Run(shape, TOKENS[2:], options + file, numbers) for file in files.values()]
+                routings += files
+            records = measure(self.delays_build / "kernel_bench", runs)
+        for routing, record in zip(routings, records, strict=True):
+            yield {"routing": routing} | record
+
+    def _paced_links(self) -> Iterator[Record]:
+        settings = [(rate, "plain") for rate in (LINK_RATE // 2, LINK_RATE, LINK_RATE * 2)]
+        settings += [(LINK_RATE, wire) for wire in ("fp8", "nvfp4")]
+        runs = [Run(FIRST, TOKENS[2:], ("--link-rate", r, "--wire", w)) for r, w in settings]
+        records = measure(self.delays_build / "kernel_bench", runs)
+        for (rate, _), measured in zip(settings, records, strict=True):
+            record = {"link_rate": rate} | measured
+            if beats_its_links(record):
+                raise RuntimeError(f"some bytes escaped the pacing: {record}")
+            yield record
 
     def _beside_peer(
         self, shapes: Sequence[str], ranks: int, peer_sizes: Sequence[int]

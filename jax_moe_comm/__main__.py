@@ -38,7 +38,7 @@ doctor.add_argument(
     "--report",
     type=pathlib.Path,
     metavar="FILE",
-    help="also time every transport at DeepSeek-V3's shape, and have process 0 write this file",
+    help="also time every transport and the fused experts, and have process 0 write this file",
 )
 doctor.add_argument(
     "--tokens",

@@ -53,7 +53,7 @@ struct SortedArrivals {
   const int32_t* row_tokens;   // [rows]
 };
 
-// Pulls each arrival from its rank, and lends experts.
+// Pulls each arrival from its rank, and lends experts. No rank may borrow an expert of its own.
 struct Fetch {
   SortedArrivals arrivals;
   const char* x;  // [source_tokens], shared
@@ -63,7 +63,8 @@ struct Fetch {
 };
 
 // Adds up each arrival's rows and sends that sum to the token's rank, which adds those of all
-// ranks. The bits are those of mma::SumByToken and then Combine.
+// ranks. The bits are those of mma::SumByToken and then Combine. Every choice that was sent to a
+// rank must have a row there, as it has when the ranks are balanced.
 struct SendSums {
   SortedArrivals arrivals;
   FloatType type;

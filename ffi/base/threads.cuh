@@ -49,6 +49,11 @@ MOE_INLINE T* shuffle_pointer(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
+// A pointer to shared memory, as PTX's instructions take it.
+MOE_INLINE uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
 // A plain store that the compiler knows to go to global memory.
 template <class Word>
 MOE_INLINE void store_global(Word* to, Word word) {

@@ -84,10 +84,6 @@ class BulkCopier {
   }
 
  private:
-  __device__ static uint32_t shared_address(const void* pointer) {
-    return __cvta_generic_to_shared(pointer);
-  }
-
   uint64_t* barrier_;
   uint32_t parity_ = 0;
   uint32_t loading_ = 0;

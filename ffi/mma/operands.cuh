@@ -5,10 +5,6 @@
 
 namespace moe::mma {
 
-MOE_INLINE uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
-
 // Where a line's piece of 16 bytes lies in a chunk. It is the 128-byte swizzle of TMA and wgmma,
 // which spreads a column over all banks.
 MOE_INLINE int swizzled(int line, int piece) {

@@ -138,6 +138,7 @@ class Schedule {
   }
 
   // A producer waits for this arithmetic, and an integer division takes a long chain of steps.
+  // Unlike quotient() it calls no function, since ptxas would then wait after each wgmma.
   __device__ static int divided(unsigned dividend, unsigned divisor) {
     return dividend < 1 << 20 ? small_quotient(dividend, divisor) : dividend / divisor;
   }

@@ -53,7 +53,7 @@ class RowLoader {
       if (loaded.offset < bytes && (is_wide || codec.quantises())) {
         int offset = codec.quantises() ? codec.packed_offset(loaded.offset) : loaded.offset;
         int own = lane_id() * 16;
-        start_loading(__cvta_generic_to_shared(buffer) + own,
+        start_loading(shared_address(buffer) + own,
                       shuffle_pointer(row, first_lane(loaded.lanes)) + unsigned(offset + own),
                       codec.packed_bytes(min(bytes - loaded.offset, kChunkBytes)) - own);
         advance(loaded);

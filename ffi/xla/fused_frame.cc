@@ -50,7 +50,7 @@ SendSums describe_send_sums(Frame& frame, Integers formats, const FusedAttribute
   if (attributes.sums_outputs) {
     require(matmul.result == MatmulResult::kOutputs && matmul.projections == 1 &&
                 !matmul.input_tokens && matmul.activation.kind == ActivationKind::kNone &&
-                matmul.type == sums.type &&
+                !matmul.zeroes_unused_rows && matmul.type == sums.type &&
                 matmul.output_width == token.codec.values_in(token.bytes),
             "the matmul", "does not give the terms of the sums");
     sums.terms = matmul.outputs[0];

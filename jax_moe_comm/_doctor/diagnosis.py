@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 from jax_moe_comm import _matmul
 from jax_moe_comm._base.errors import CommError
-from jax_moe_comm._doctor.timing import time_round_trip
+from jax_moe_comm._doctor.layer_timing import time_layer
+from jax_moe_comm._doctor.round_trip_timing import time_round_trip
 from jax_moe_comm._group import Group
 from jax_moe_comm._layouts import Ragged
 from jax_moe_comm._runtime import devices, fabric, links
@@ -74,7 +75,7 @@ def examine(domain_size: int | None = None, timed_tokens: Sequence[int] = ()) ->
 def _try_out(ep: Group, timed_tokens: Sequence[int]) -> bool:
     """It goes on after a failure, since the other processes may not have seen one."""
 
-    def attempt(label: str, outcome: str, measure: Callable[[], float]) -> bool:
+    def attempt(label: str, outcome: str, measure: Callable[[], object]) -> bool:
         try:
             print(f"{label}: {outcome.format(measure())}")
         except (RuntimeError, ValueError) as error:
@@ -87,6 +88,11 @@ def _try_out(ep: Group, timed_tokens: Sequence[int]) -> bool:
     for tokens in timed_tokens:
         measure = partial(time_round_trip, ep, tokens)
         is_well &= attempt(f"    {tokens} token(s) a rank", "{:.1f} us", measure)
+    if timed_tokens and ep.transports == ("direct",) and ep.size > 1:
+        tokens = max(timed_tokens)
+        times = "{0.fused_us:.0f} us fused, {0.in_turn_us:.0f} us in turn"
+        label = f"    the experts' training step, {tokens} token(s) a rank"
+        is_well &= attempt(label, times, partial(time_layer, ep, tokens))
     return is_well
 
 

@@ -183,7 +183,7 @@ def check_sorting(tokens, top_k, slots, rows):
         row_choices = np.pad(order, (0, rows - len(order)), constant_values=-1)
         sizes = np.bincount(flat[order], minlength=slots)
         expected = sizes, choice_rows.reshape(ids.shape), row_choices, row_choices // top_k
-        np.testing.assert_equal(tuple(jax.device_get(sort(np.int32(ids)))), expected)
+        np.testing.assert_equal(jax.tree.leaves(jax.device_get(sort(np.int32(ids)))), expected)
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (70, 3, 5, 300), (70, 3, 40, 50)], ids=str)

@@ -109,7 +109,8 @@ def test_in_a_loop_beside_nccl_and_another_group(rig):
 def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble):
     """Rank 1 takes part in the routing, so the first call to fail is a fused one."""
     timeout = {"absent": 2.1, "stalled": 0.2, "other widths": 2.3}[trouble]
-    arguments, wider = CASE.draw(), dataclasses.replace(CASE, inner=80).draw()
+    case = dataclasses.replace(CASE, kind="clamped" if trouble == "stalled" else "swiglu")
+    arguments, wider = case.draw(), dataclasses.replace(case, inner=80).draw()
 
     def job(world):
         mesh, is_odd = world.mesh(), world.process == 1
@@ -120,10 +121,10 @@ def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble)
             return lined_up(ep, jax.jit(by_rank(step, mesh)), *given)
 
         def of_routing(ids, cotangent, arrays):
-            return CASE.layer_with_usage(ep, ids, arrays)[1].rows
+            return case.layer_with_usage(ep, ids, arrays)[1].rows
 
         def of_all(*given):
-            return CASE.step(ep, *given)
+            return case.step(ep, *given)
 
         if is_odd and trouble == "stalled":
             world.inject_faults(ep, [DelayPoint.BEFORE_LENDING], fixed_ns=400_000_000)
@@ -137,8 +138,8 @@ def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble)
         again = own(compiled(of_all, given)(*given)) if trouble != "stalled" else {}
         return results, message, seconds, again
 
-    expected = CASE.dense_step(*arguments)["y"]
-    for rank, (results, message, seconds, again) in enumerate(rig.run_each(job, CASE.ranks)):
+    expected = case.dense_step(*arguments)["y"]
+    for rank, (results, message, seconds, again) in enumerate(rig.run_each(job, case.ranks)):
         if again:
             np.testing.assert_allclose(np.float32(again["y"]), expected[rank], atol=0.2)
         if rank == 1:

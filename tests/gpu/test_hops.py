@@ -110,6 +110,7 @@ def test_the_doctor_checks_and_times_every_transport(rig, tmp_path):
     path = tmp_path / "report.txt"
     outcomes, text = rig.run_each(job, RANKS), path.read_text()
     assert outcomes == [True] * RANKS, text
+    assert len(re.findall(r"training step.*: \d+ us fused, \d+ us in turn", text)) == 1
     assert re.findall(r"  (.*): works.*\n +1 token\(s\) a rank: [\d.]+ us", text) == [
         "direct",
         "direct within domains, xla between",

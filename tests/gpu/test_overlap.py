@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._layer.local_experts import own_and_borrowed
+from jax_moe_comm._experts.exchanges import own_and_borrowed
 
 from test_nnx_dropless import layer_of
 
@@ -38,7 +38,7 @@ def test_every_kind_of_call_gives_the_same_bits_beside_a_persistent_matmul(rig):
 
             def layer(x, weights, matrices, ids):
                 slot_ids, spares = ep.balance(ids, num_experts=EXPERTS)
-                members = own_and_borrowed(ep, matrices, spares)
+                members = own_and_borrowed(ep._team, matrices, spares)
                 rows, route = ep.dispatch(x, slot_ids, num_experts=2 * EXPERTS)
                 rows = moe.grouped_matmul(rows, members, route.group_sizes, shared_sms=4 * overlap)
                 y = ep.combine(rows, route, weights)

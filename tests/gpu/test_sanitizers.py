@@ -15,6 +15,7 @@ import rigs
 import test_experts
 import test_grouped_matmul
 from cases import assert_same, draw, draw_ids, run
+from fused_cases import Case
 from mixed import draw_step, flags_with, mixed_calls
 from rigs.one_gpu import gpu_process
 
@@ -81,8 +82,11 @@ def test_the_kernels_are_clean(own_rig, tmp_path, tool):
 
     flags = flags_with("--xla_gpu_enable_command_buffer=")
     rig = own_rig(2, sanitizer(tool, tmp_path), XLA_FLAGS=flags)
-    options = {"timeout": 120, "num_sms": 2}
+    options, case = {"timeout": 120, "num_sms": 2}, Case(ranks=2, tokens=70, style="one expert")
     results, *_ = run(rig, calls, arguments, x, ids, many_ids, group_options=options)
+    if rig.transport == "direct":
+        both = run(rig, case.both_ways, *case.draw(), group_options=options)
+        jax.tree.map(assert_same, *both)
     rig.finish()
     logs = [log.read_text() for log in tmp_path.glob("*.log")]
     assert len(logs) == 2

@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
+
+import jax_moe_comm as moe
+from jax_moe_comm._doctor import layer_timing
 
 from cases import assert_close, assert_same, run
 from fused_cases import Case
@@ -68,10 +72,21 @@ CASES = {
 def test_it_has_the_bits_of_separate_calls(rig, name):
     case = CASES[name]
     arguments = case.draw()
-
-    def both_ways(ep, *arguments):
-        return [case.step(ep, *arguments, is_fused=is_fused) for is_fused in (True, False)]
-
-    fused, separate = run(rig, both_ways, *arguments)
+    fused, separate = run(rig, case.both_ways, *arguments)
     jax.tree.map(assert_same, fused, separate)
     assert_near(fused, case.dense_step(*arguments), 0.1 if case.kind == "clamped" else 0.02)
+
+
+def test_the_doctor_times_only_ways_that_agree(monkeypatch):
+    ep, right = moe.Group(Mesh(jax.devices()[:2], ("ep",)), "ep"), layer_timing.through_experts
+
+    def wrong_if_fused(*arguments, is_fused, **options):
+        y, usage = right(*arguments, is_fused=False, **options)
+        return y * (1 + is_fused), usage
+
+    for name, size in {"_HIDDEN": 16, "_INNER": 8, "_LOCAL_EXPERTS": 4}.items():
+        monkeypatch.setattr(layer_timing, name, size)
+    assert min(layer_timing.time_layer(ep, 5)) > 0
+    monkeypatch.setattr(layer_timing, "through_experts", wrong_if_fused)
+    with pytest.raises(ValueError, match="fused calls gave other results"):
+        layer_timing.time_layer(ep, 5)

@@ -117,11 +117,12 @@ def lower(transport, wrap=lambda function: function, tokens=512):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_only_large_batches_balance_and_lend_with_one_call_for_each_weight():
+def test_only_large_batches_balance_and_lend_with_kernels():
     assert "choose_slots" not in lower("direct", tokens=4)
     text = lower("direct")
     assert text.count("custom_call @jax_moe_comm_choose_slots") == 1
-    assert set(re.findall(r"@jax_moe_comm_lend.*adds_gradients = (\w+)", text)) == {"true", "false"}
+    directions = re.findall(r"@jax_moe_comm_(?:lend|fused).*adds_gradients = (\w+)", text)
+    assert set(directions) == {"true", "false"}
     assert "ragged_all_to_all" not in text
 
 

@@ -59,7 +59,9 @@ def test_an_export_has_the_kernels_only_when_it_asks_for_them(monkeypatch):
     program, operands = traced((2, 3))
     with pytest.warns(match="because the program is exported"):
         exported = jax.export.export(program, platforms=["cuda"])(*operands)
-    assert kernels_and_loops(exported.mlir_module()) == (0, 3)
+    kernels, loops = kernels_and_loops(exported.mlir_module())
+    assert kernels == 0
+    assert loops >= 3  # jax 0.11 also exports its cumulative sums as loops.
 
     monkeypatch.setenv("JAX_MOE_COMM_MATMUL", "fastest")
     program, operands = traced((2, 4))

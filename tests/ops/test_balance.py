@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_moe_comm as moe
-from jax_moe_comm._layer.local_experts import own_and_borrowed
+from jax_moe_comm._experts.exchanges import own_and_borrowed
 
 import oracle
 from cases import assert_close, assert_same, by_rank, draw, draw_ids, run
@@ -88,11 +88,11 @@ def test_borrowed_weights_and_their_gradients(rig, width, dtype):
 
     def calls(ep, weights, ct_own, ct_spare, spare_experts):
         def borrow(weights):
-            return own_and_borrowed(ep, weights, spare_experts)
+            return own_and_borrowed(ep._team, weights, spare_experts)
 
         results, pull_back = jax.vjp(borrow, weights)
         (again,) = jax.linear_transpose(pull_back, results)((weights,))
-        return results, again, *pull_back((ct_own, ct_spare))
+        return results, again, *pull_back([ct_own, ct_spare])
 
     junk = np.where(is_used, ct_spare, dtype(np.nan))
     *pairs, gradient = run(rig, calls, weights, ct_own, junk, np.stack([spare_experts] * 3))

@@ -213,7 +213,7 @@ def test_more_quantised_leaves_than_one_call_holds(rig, rng):
 
 @pytest.mark.parametrize("transport", ["xla", "direct"])
 def test_what_quantised_rows_refuse(transport):
-    mesh = AbstractMesh((RANKS,), ("ep",))
+    mesh = AbstractMesh((RANKS,), ("ep",), axis_types=(jax.sharding.AxisType.Auto,))
     ep = Group(mesh, "ep", transport=transport)
 
     def trace(transform=lambda send: send, tokens=TOKENS, **options):

@@ -47,3 +47,12 @@ def test_the_check_of_per_rank(passes):
     for wrong in (right + right, np.roll(right, 1, 1), np.full_like(right, np.inf)):
         with pytest.raises(RuntimeError, match="wrong tokens"):
             in_jax._check_per_rank(jax.device_put(wrong), arguments, passes, experts_per_rank=4)
+
+
+def test_a_round_trip_may_not_beat_its_links():
+    import sections
+
+    # Each of 2 ranks sends the other 1000 rows of 4400 bytes, which take 100 us each way.
+    record = {"rows_sent": 4000, "ranks": 2, "row_bytes": 4400, "link_rate": 44, "ragged_us": 230}
+    assert not sections.beats_its_links(record | {"per_rank_us": 201})
+    assert sections.beats_its_links(record | {"per_rank_us": 199})

@@ -56,6 +56,9 @@ class Case:
     def step(self, ep, ids, cotangent, arrays, is_fused=True):
         return self._step(lambda arrays: self.layer(ep, ids, arrays, is_fused), cotangent, arrays)
 
+    def both_ways(self, ep, *arguments):
+        return [self.step(ep, *arguments, is_fused=is_fused) for is_fused in (True, False)]
+
     def dense(self, ids, arrays):
         """For all ranks at once, on one device."""
         flat, flat_ids = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), (arrays, ids))

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
-from jax_moe_comm._doctor import diagnosis, report, timing
+from jax_moe_comm._doctor import diagnosis, report, round_trip_timing
 from jax_moe_comm._runtime import devices, fabric, failures, selection
 from jax_moe_comm._runtime.bootstrap import Bootstrap
 
@@ -299,7 +299,7 @@ def test_the_doctor_reports_on_two_hosts(rig, tmp_path):
             return report.write_report(path, world.process, lambda: diagnosis.examine(None, [2]))
 
     def timed(ep, tokens):
-        return timing.time_round_trip(ep, tokens) if len(ep.transports) == 2 else 1.0
+        return round_trip_timing.time_round_trip(ep, tokens) if len(ep.transports) == 2 else 1.0
 
     path = tmp_path / "report.txt"
     assert rig.run_each(job, 8) == [False, False]

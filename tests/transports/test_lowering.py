@@ -126,7 +126,7 @@ def test_xla_memory_follows_the_rows_that_move():
 
 def test_the_library_has_a_handler_for_each_call():
     library = pytest.importorskip("_jax_moe_comm_cuda", reason="this install has no CUDA kernels")
-    calls = {"dispatch", "redispatch", "weighted_redispatch", "combine", "lend"}
+    calls = {"dispatch", "redispatch", "weighted_redispatch", "combine", "lend", "fused"}
     assert library.handlers().keys() == {
         call + variant for call in calls for variant in ("", "_async", "_capturable")
     }

@@ -104,6 +104,7 @@ void launch_fetch(const Caller& caller, const Fetch& fetch, const RowWindows& ar
   // With no matmul to leave SMs to, all items pull. Only half of them lend first, or a rank that
   // lends much would leave its incoming link idle meanwhile.
   Roles roles{arrived.counts ? blocks : ceil_div(blocks, 2), builder.blocks - blocks};
+  builder.sign({roles.end_of_lenders});
   builder.launch(preloaded<fetch_tokens>, fetch, arrived, roles);
 }
 

@@ -45,7 +45,8 @@ MOE_INLINE void store_sums(const Comm& comm, unsigned lanes, unsigned own_lanes,
 // The count at which the matmul has stored all of this lane's window.
 MOE_INLINE uint32_t full_count(const SendSums& sums, const StoredRows& stored, int value_bytes) {
   int used = 0, window_rows = stored.windows.window_rows();
-  for (int group = lane_id(); group < stored.groups; group += 32) used += stored.group_sizes[group];
+  for (int group = lane_id(); group < stored.groups; group += 32)
+    used += max(stored.group_sizes[group], 0);
   used = min(__reduce_add_sync(kAllLanes, used), sums.arrivals.rows);
   int chunks = ceil_div<int>(sums.arrivals.row_bytes / value_bytes, kChunkColumns);
   return chunks *
