@@ -133,15 +133,6 @@ struct StagedSpan {
   // The largest finite magnitude in the sum of the terms in `lanes`.
   MOE_INLINE float max_of_sum(unsigned lanes, unsigned lasts, Term term) const {
     float largest = 0;
-    if constexpr (kPacksInRegisters<F>) {
-      // Rounding keeps the order of magnitudes, so a lone row needs only its largest weighted.
-      if (int lane = first_lane(lanes); lanes == 1u << lane) {
-        float size = row_max<F>(shuffle_pointer(term.row, lane), bytes);
-        size = multiply(size, fabsf(__shfl_sync(kAllLanes, term.weight, lane)));
-        size = F::widen(F::narrow({size}))[0];
-        if (isfinite(size)) return size;
-      }
-    }
     sum</*kOnePerRank=*/false>(lanes, lasts, term, [&](const RowChunk& sum, int, int, char*) {
       largest = fmaxf(largest, lane_max<F>(sum));
     });
