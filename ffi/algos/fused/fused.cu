@@ -21,12 +21,12 @@ namespace {
 // An SM copies about 28 GB/s to or from a peer, so an eighth of an H100's fill its NVLink. Sums
 // read more than they send.
 int copying_sms(const RankView& self) { return std::clamp(self.sms / 8, 1, self.max_blocks); }
-int summing_sms(const RankView& self) { return std::clamp(self.sms * 3 / 16, 1, self.max_blocks); }
+int summing_sms(const RankView& self) { return std::clamp(self.sms / 4, 1, self.max_blocks); }
 
 // A matmul that comes first goes without the exchange's SMs until it ends. So those are only as
 // many as keep up with it: an SM sums a row in the time in which it multiplies this many inputs.
 int sms_that_keep_up(const RankView& self, const mma::GroupedMatmul& matmul) {
-  constexpr double kInputsPerSum = 170;
+  constexpr double kInputsPerSum = 230;
   int sms = std::lround(self.sms * kInputsPerSum / (kInputsPerSum + matmul.input_width));
   return std::clamp(sms, 1, std::min(self.sms / 4, self.max_blocks));
 }
