@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_moe_comm as moe
-from jax_moe_comm._doctor import diagnosis, report
+from jax_moe_comm._doctor import diagnosis, layer_timing, report
 from jax_moe_comm._runtime import devices
 
 import oracle
@@ -105,7 +105,9 @@ def test_check_raises_in_every_domain_when_a_rank_has_died(own_rig):
 def test_the_doctor_checks_and_times_every_transport(rig, tmp_path):
     def job(world):
         world.group(world.mesh()).close()  # The rig keeps other rigs from starting NVSHMEM with it.
-        return report.write_report(path, world.process, lambda: diagnosis.examine(2, [1]))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(layer_timing, "_HIDDEN", 64)  # The rig's pool is small.
+            return report.write_report(path, world.process, lambda: diagnosis.examine(2, [1]))
 
     path = tmp_path / "report.txt"
     outcomes, text = rig.run_each(job, RANKS), path.read_text()
