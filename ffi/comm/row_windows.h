@@ -2,6 +2,8 @@
 // are cut into windows, and each has a count that starts at zero and only grows.
 #pragma once
 
+#include <algorithm>
+
 #include "base/constants.h"
 
 namespace moe {
@@ -17,10 +19,9 @@ struct RowWindows {
   // The matmul starts once the first window has arrived, and the last is sent after it has ended.
   // Smaller windows would shorten both waits. But a window's rows should come from all ranks, or
   // some links are idle, and an expert's rows are in order of rank.
-  static RowWindows of(int rows, uint32_t* counts) {
-    constexpr int kMostWindows = 24;
-    int shift = 7;
-    while ((rows - 1) >> shift >= kMostWindows) ++shift;
+  static RowWindows of(int rows, int experts, uint32_t* counts) {
+    int most_windows = std::clamp(experts, 8, 24), shift = 7;
+    while ((rows - 1) >> shift >= most_windows) ++shift;
     return {counts, shift, ((rows - 1) >> shift) + 1};
   }
 

@@ -41,33 +41,33 @@ class Copies {
     __syncthreads();
   }
 
-  // A warp calls `use(expert, offset)` for its chunks of the experts that are lent.
+  // A warp calls `use(expert, offset)` for its chunks of the experts that are lent. It moves each
+  // chunk in that `direction`, once for each copy.
   template <class Use>
-  MOE_INLINE void for_each_chunk(int item, int chunk_bytes, Use use) const {
+  MOE_INLINE void for_each_chunk(int item, int chunk_bytes, Direction direction, Use use) const {
     int64_t first = int64_t{item * kWarps + warp_id()} * chunk_bytes;
     int64_t stride = int64_t{items_ * kWarps} * chunk_bytes;
 #pragma unroll 1
     for (int expert = 0; expert < lending_.local_experts; ++expert) {
       if (!is_lent_[expert]) continue;
+      unsigned turn = 0;
 #pragma unroll 1
-      for (int64_t offset = first; offset < lending_.expert_bytes; offset += stride)
+      for (int64_t offset = first; offset < lending_.expert_bytes; offset += stride) {
+        if (turn++ % kPacedChunks == 0) pace_chunks(expert, offset, stride, chunk_bytes, direction);
         use(expert, offset);
+      }
     }
   }
 
-  // The whole warp calls `use(copy)` for each copy of an expert's matrix, in order of rank. It
-  // moves `bytes` of each in that `direction`.
+  // The whole warp calls `use(copy)` for each copy of an expert's matrix, in order of rank.
   template <class Use>
-  MOE_INLINE void for_each_copy(int matrix, int expert, Direction direction, int bytes,
-                                Use use) const {
+  MOE_INLINE void for_each_copy(int matrix, int expert, Use use) const {
 #pragma unroll 1
     for (int first = 0; first < comm_.size(); first += 32) {
-      int rank = first + lane_id();
-      int slot = rank < comm_.size() ? slots_[expert * comm_.size() + rank] : -1;
+      int rank = first + lane_id(), slot = slot_of(expert, rank);
       char* copy = slot < 0 ? nullptr
                             : comm_.peer_buffer(kFirstSpareBuffer + matrix, rank) +
                                   slot * lending_.expert_bytes;
-      pace(comm_.self(), direction, rank, (slot >= 0) * bytes);
       for_each_lane(__ballot_sync(kAllLanes, slot >= 0),
                     [&](int lane) { use(shuffle_pointer(copy, lane)); });
     }
@@ -80,10 +80,10 @@ class Copies {
     with_widest_chunk<kKnownWide>(expert_bytes, [&](auto chunk) {
 #pragma unroll 1
       for (int matrix = matrices.begin; matrix < matrices.end; ++matrix) {
-        for_each_chunk(item, chunk.kBytes, [&](int expert, int64_t offset) {
+        for_each_chunk(item, chunk.kBytes, Direction::kOut, [&](int expert, int64_t offset) {
           int64_t bytes_left = expert_bytes - offset;
           chunk.load(lending_.own[matrix] + expert * expert_bytes + offset, bytes_left);
-          for_each_copy(matrix, expert, Direction::kOut, chunk.bytes_of(bytes_left),
+          for_each_copy(matrix, expert,
                         [&](char* copy) { chunk.store(copy + offset, bytes_left); });
         });
       }
@@ -91,6 +91,25 @@ class Copies {
   }
 
  private:
+  // A paced link serves its bookings in order, where a real one interleaves their packets. So this
+  // books about as much at once as a warp of tokens does, or those would starve it.
+  static constexpr int kPacedChunks = 8;
+
+  MOE_INLINE void pace_chunks(int expert, int64_t offset, int64_t stride, int chunk_bytes,
+                              Direction direction) const {
+    unsigned bytes = 0;
+#pragma unroll 1
+    for (int i = 0; i < kPacedChunks && offset < lending_.expert_bytes; ++i, offset += stride)
+      bytes += min(lending_.expert_bytes - offset, int64_t{chunk_bytes});
+#pragma unroll 1
+    for (int rank = lane_id(); rank - lane_id() < comm_.size(); rank += 32)
+      pace(comm_.self(), direction, rank, (slot_of(expert, rank) >= 0) * bytes);
+  }
+
+  __device__ int slot_of(int expert, int rank) const {
+    return rank < comm_.size() ? slots_[expert * comm_.size() + rank] : -1;
+  }
+
   const Comm& comm_;
   int items_;  // So many work items share the work.
   const Lending& lending_;

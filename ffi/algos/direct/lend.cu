@@ -28,20 +28,22 @@ MOE_KERNEL add_gradients(MOE_PARAM Call call, MOE_PARAM Lending lending) {
     if (!scheduler.handshake.wait()) return;
 #pragma unroll 1
     for (int matrix = 0; matrix < lending.matrices; ++matrix) {
-      copies.for_each_chunk(item, RowChunk::kBytes, [&](int expert, int64_t offset) {
-        int64_t bytes_left = lending.expert_bytes - offset;
-        char* own = lending.own[matrix] + expert * lending.expert_bytes + offset;
-        RowChunk own_chunk, chunk;
-        own_chunk.load(own, bytes_left);  // It is added last, so that its load overlaps the rest.
-        Total<F> total;
-        auto add = [&](const char* copy) {
-          chunk.load(copy + offset, bytes_left);
-          total.template add<false>(chunk, 1, {});
-        };
-        copies.for_each_copy(matrix, expert, Direction::kIn, chunk.bytes_of(bytes_left), add);
-        total.template add<false>(own_chunk, 1, {});
-        total.rounded({}).store(own, bytes_left);
-      });
+      copies.for_each_chunk(
+          item, RowChunk::kBytes, Direction::kIn, [&](int expert, int64_t offset) {
+            int64_t bytes_left = lending.expert_bytes - offset;
+            char* own = lending.own[matrix] + expert * lending.expert_bytes + offset;
+            RowChunk own_chunk, chunk;
+            own_chunk.load(own,
+                           bytes_left);  // It is added last, so that its load overlaps the rest.
+            Total<F> total;
+            auto add = [&](const char* copy) {
+              chunk.load(copy + offset, bytes_left);
+              total.template add<false>(chunk, 1, {});
+            };
+            copies.for_each_copy(matrix, expert, add);
+            total.template add<false>(own_chunk, 1, {});
+            total.rounded({}).store(own, bytes_left);
+          });
     }
   };
   scheduler.run(work, [&] { poison(lending); });

@@ -53,7 +53,7 @@ class Launcher {
   }
 
   void operator()(const Fetch& fetch) {
-    RowWindows arrived = RowWindows::of(fetch.arrivals.rows, counts_);
+    RowWindows arrived = windows();
     launch_fetch(caller_, fetch, arrived, blocks(copying_sms(self_)));
     if (overlaps()) matmul_.beside.arrived = arrived;
     launch_matmul();
@@ -65,11 +65,9 @@ class Launcher {
   }
 
   void operator()(const SendSums& sums) {
-    const SortedArrivals& arrivals = sums.arrivals;
-    StoredRows stored{RowWindows::of(arrivals.rows, nullptr), nullptr, 0};
+    StoredRows stored{windows(), matmul_.group_sizes, matmul_.groups()};
     if (matmul_.result == MatmulResult::kOutputs && matmul_.outputs[0] == sums.terms) {
       if (overlaps()) {
-        stored = {RowWindows::of(arrivals.rows, counts_), matmul_.group_sizes, matmul_.groups()};
         matmul_.sms -= sms_that_keep_up(self_, matmul_);
         matmul_.beside.is_second = false;
         matmul_.beside.stored = stored.windows;
@@ -77,6 +75,7 @@ class Launcher {
       launch_matmul();
       launch_send_sums(caller_, sums, stored, self_.max_blocks);  // Most start as the matmul ends.
     } else {
+      stored.windows.counts = nullptr;  // Its terms are complete.
       launch_send_sums(caller_, sums, stored, blocks(summing_sms(self_)));
       launch_matmul();
     }
@@ -85,6 +84,9 @@ class Launcher {
  private:
   // Otherwise the two run in turn, each on all SMs.
   bool overlaps() const { return counts_; }
+  RowWindows windows() const {
+    return RowWindows::of(matmul_.rows, matmul_.members[0].groups, counts_);
+  }
   int blocks(int beside_matmul) const { return overlaps() ? beside_matmul : self_.max_blocks; }
   void launch_matmul() const { mma::launch(matmul_, caller_.stream); }
 
