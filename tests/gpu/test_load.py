@@ -52,9 +52,17 @@ def soak(rig, ranks, calls, beside=None):
 
 
 @pytest.mark.timed
+@pytest.mark.rigs("processes")
 def test_mixed_calls_with_random_delays(rig, delays):
     """Epochs and steps pass 2**32 on the way, since they start just below it."""
-    soak(rig, 8, 100_000 if rig.kind == "threads" else 120)
+    soak(rig, 8, 120)
+
+
+@pytest.mark.alone
+@pytest.mark.rigs("threads")
+def test_a_long_run_of_mixed_calls(rig, delays):
+    """A job has a deadline, and other tests' waiting kernels would take most of the GPU's time."""
+    soak(rig, 8, 100_000)
 
 
 @pytest.mark.overlap
