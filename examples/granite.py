@@ -37,7 +37,7 @@ NORMS = {"attention_norm": "input_layernorm", "moe_norm": "post_attention_layern
 class Granite:
     """The experts are sharded. Everything else is small, and every device computes it."""
 
-    def __init__(self, ep: moe.Group, folder: str, config: Any) -> None:
+    def __init__(self, ep: moe.Group, folder: str, config: Any, **options: Any) -> None:
         tensors, self.config = safe_open(f"{folder}/model.safetensors", "numpy"), config
 
         def load(name: str) -> Array:
@@ -46,7 +46,7 @@ class Granite:
         self.embedding, self.norm = load("embed_tokens").T, load("norm")
         self.layers = [
             {key: load(f"layers.{i}.{name}") for key, name in (ATTENTION | NORMS).items()}
-            | {"moe": MoE.from_pretrained(ep, folder, layer=i)}
+            | {"moe": MoE.from_pretrained(ep, folder, layer=i, **options)}
             for i in tqdm(range(config.num_hidden_layers), desc="Loading", unit="layer")
         ]
         self.run_layer = jax.jit(functools.partial(decoder_layer, config), donate_argnums=2)
@@ -58,12 +58,17 @@ class Granite:
 
     def __call__(self, tokens: np.ndarray, start: int, caches: list[Array]) -> tuple[Array, Any]:
         """Returns the tokens' logits, and each layer's loads. It updates `caches`."""
-        x, loads = self.embedding[tokens] * self.config.embedding_multiplier, []
+        x, loads = self.embed(tokens), []
         for i, layer in enumerate(self.layers):
             x, caches[i], load = self.run_layer(layer, x, caches[i], start)
             loads.append(jax.device_get(load))
-        x = normalize(self.config, x, self.norm)
-        return x @ self.embedding.T / self.config.logits_scaling, loads
+        return self.logits(x), loads
+
+    def embed(self, tokens: np.ndarray) -> Array:
+        return self.embedding[tokens] * self.config.embedding_multiplier
+
+    def logits(self, x: Array) -> Array:
+        return normalize(self.config, x, self.norm) @ self.embedding.T / self.config.logits_scaling
 
 
 def decoder_layer(config: Any, layer: Any, x: Array, cache: Array, start: Array) -> Any:

@@ -5,12 +5,14 @@ from jax_moe_comm._collectives.splits import Received
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer.layer import Layer
 from jax_moe_comm._layer.routed import routed_experts
+from jax_moe_comm._layer.saving import save_pretrained
 from jax_moe_comm._layer.slot_planner import plan_slots
 from jax_moe_comm._layer.statistics import Details, Stats
 from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerExpert, PerRank, Ragged
 from jax_moe_comm._matmul import grouped_matmul
-from jax_moe_comm._parts.experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm._parts.experts import ClampedSwiGLU, GeGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm._parts.lora import LoRA
 from jax_moe_comm._parts.routers import Router
 from jax_moe_comm._quantized import Quantized
 from jax_moe_comm._route import Route
@@ -20,8 +22,10 @@ __all__ = [
     "ClampedSwiGLU",
     "CommError",
     "Details",
+    "GeGLU",
     "Group",
     "Layer",
+    "LoRA",
     "PerExpert",
     "PerRank",
     "Quantized",
@@ -38,6 +42,7 @@ __all__ = [
     "grouped_matmul",
     "plan_slots",
     "routed_experts",
+    "save_pretrained",
 ]
 
 # A pickle names the module of each class in it, and only this one is sure to stay.
@@ -45,7 +50,9 @@ for _class in (
     ClampedSwiGLU,
     CommError,
     Details,
+    GeGLU,
     Layer,
+    LoRA,
     Router,
     SharedExperts,
     SquaredReLU,

@@ -1,5 +1,6 @@
 """The files of a checkpoint, in a folder or in a repository."""
 
+import fnmatch
 import json
 import os
 import pathlib
@@ -7,6 +8,14 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
+
+_SECONDS_BEFORE_PROGRESS_SHOWS = 2
+# Hidden files, and copies of the weights in other formats, which would not have the new values.
+_NOT_COPIED = (
+    *(".*", "*/.*", "pytorch_model*", "tf_model*", "flax_model*", "consolidated*", "*.gguf"),
+    *("original/*", "metal/*", "onnx/*"),
+)
 
 
 def fetch(path: str, name: str) -> pathlib.Path:
@@ -31,6 +40,23 @@ def fetch_if_present(path: str, name: str) -> pathlib.Path | None:
         return fetch(path, name)
     except FileNotFoundError:
         return None
+
+
+def worth_copying(path: str) -> dict[str, pathlib.Path]:
+    """A checkpoint's files, by their names within it. Those of a repository are downloaded."""
+    if not os.path.isdir(path):
+        path = huggingface_hub.snapshot_download(path, ignore_patterns=list(_NOT_COPIED))
+    by_name = {file.relative_to(path).as_posix(): file for file in pathlib.Path(path).rglob("*")}
+    return {
+        name: file
+        for name, file in sorted(by_name.items())
+        if file.is_file() and not any(fnmatch.fnmatch(name, pattern) for pattern in _NOT_COPIED)
+    }
+
+
+def progress_bar(title: str, total: int, unit: str, is_shown: bool = True) -> Any:
+    options = {"unit_scale": unit == "B", "delay": _SECONDS_BEFORE_PROGRESS_SHOWS}
+    return tqdm(total=total, desc=title, unit=unit, disable=not is_shown, **options)
 
 
 def read_json_object(file: pathlib.Path) -> dict[str, Any]:

@@ -4,17 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from huggingface_hub.utils.tqdm import tqdm
 
 from jax_moe_comm._base import checks
 from jax_moe_comm._checkpoints.block import Block
 from jax_moe_comm._checkpoints.checkpoint import Checkpoint
-from jax_moe_comm._checkpoints.models import MODELS
+from jax_moe_comm._checkpoints.files import progress_bar
 from jax_moe_comm._checkpoints.reader import Reader
 from jax_moe_comm._parts.routers import ROUTING_WEIGHTS
 from jax_moe_comm._parts.weights import Table
-
-_SECONDS_BEFORE_PROGRESS_SHOWS = 2
 
 
 class PretrainedBlock:
@@ -26,28 +23,22 @@ class PretrainedBlock:
             raise ValueError("from_pretrained reads files to devices, so call it outside jit")
         if callable(options.get("experts")):
             raise ValueError("from_pretrained cannot fill experts of your own: leave `experts` out")
-        self._checkpoint = Checkpoint(path, self._layer)
-        model = MODELS[self._checkpoint.config.model_type(list(MODELS))]
-        self._block = Block(self._checkpoint, model, self._layer)
-        self.arguments = model.arguments(self._checkpoint.config, options)
+        checkpoint = Checkpoint(path, self._layer)
+        self._block = Block(checkpoint)
+        self.arguments = self._block.model.arguments(checkpoint.config, options)
 
-    def read(self, table: Table, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+    def read(
+        self, table: Table, sizes: Mapping[str, int], wanted: Mapping[str, Any]
+    ) -> dict[str, jax.Array]:
         """`wanted` has the shape, the dtype and the sharding of each weight of the table."""
-        checkpoint, prefix = self._checkpoint, self._block.prefix
-        sources = self._block.sources(table, self.arguments["num_experts"], self._options)
-        readers = {
-            name: Reader(checkpoint, prefix, sources[name], wanted[name].shape, weight.is_by_expert)
-            for name, weight in table.items()
-        }
+        weights, arrays = self._block.weights(table, sizes, self._options), {}
+        readers = {name: Reader(weight, wanted[name].shape) for name, weight in weights.items()}
         reads = sum(reader.count_reads(wanted[name].sharding) for name, reader in readers.items())
-        title, arrays = f"Loading layer {self._layer}", {}
-        with tqdm(
-            total=reads, desc=title, unit="tensor", delay=_SECONDS_BEFORE_PROGRESS_SHOWS
-        ) as bar:
+        with progress_bar(f"Loading layer {self._layer}", reads, "tensor") as bar:
             for name, reader in readers.items():
                 dtype = wanted[name].dtype
                 if name in ROUTING_WEIGHTS:  # Rounding would send near ties to other experts.
                     dtype = reader.exact_dtype(dtype)
                 arrays[name] = reader.to_devices(wanted[name].sharding, dtype, bar.update)
-        checkpoint.check_index_is_complete(prefix)
+        self._block.check_index_is_complete()
         return arrays

@@ -8,23 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_moe_comm._checkpoints.checkpoint import Checkpoint, check_shape
-from jax_moe_comm._checkpoints.models import Source
+from jax_moe_comm._checkpoints.location import StoredWeight
 
 
 class Reader:
-    """Reads one weight, an expert at a time if it has a row for each."""
+    """Reads one weight, an expert at a time. Rows past the last expert are zero."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        block: str,
-        source: Source,
-        shape: tuple[int, ...],
-        is_by_expert: bool,
-    ) -> None:
-        self._checkpoint, self._name, self._source = checkpoint, block + source.name, source
-        self._shape, self._is_by_expert = shape, is_by_expert
+    def __init__(self, weight: StoredWeight, shape: tuple[int, ...]) -> None:
+        self._weight, self._shape, self._is_by_expert = weight, shape, bool(weight.experts)
 
     def exact_dtype(self, at_least: Any) -> np.dtype[Any]:
         """The narrowest dtype that holds both the stored values and those of `at_least`.
@@ -32,7 +23,7 @@ class Reader:
         Neither of bfloat16 and float16 holds the other, so together they give float32. Without x64
         JAX has no float64, and gives float32 too.
         """
-        stored = self._checkpoint.tensor(self._name).dtype
+        stored = self._weight.checkpoint.tensor(self._weight.source.name).dtype
         with jax.numpy_dtype_promotion("standard"):
             return jax.dtypes.canonicalize_dtype(jnp.promote_types(stored, at_least))
 
@@ -45,9 +36,10 @@ class Reader:
         """The host holds one rank's experts at a time."""
         shards = []
         for experts, devices in self._devices_by_experts(sharding).items():
-            whole = np.empty((len(experts), *self._shape[self._is_by_expert :]), dtype)
+            whole = np.zeros((len(experts), *self._weight.shape), dtype)
             for row, expert in enumerate(experts):
-                whole[row] = self._read(expert)
+                if expert < (self._weight.experts or 1):
+                    whole[row] = self._read(expert, dtype)
                 advance()
             for device, index in devices.items():
                 part = whole[:, *index[1:]] if self._is_by_expert else whole[0][index]
@@ -62,20 +54,16 @@ class Reader:
             devices.setdefault(experts, {})[device] = index
         return devices
 
-    def _read(self, expert: int) -> np.ndarray:
-        source, name = self._source, self._name.format(expert)
-        *inputs, outputs = self._shape[self._is_by_expert :]
-        stored = (*inputs, outputs * (2 if source.part else 1))
-        stored = stored[::-1] if source.is_transposed else stored
-        is_stacked = self._is_by_expert and "{}" not in source.name
-        tensor = self._checkpoint.tensor(name)
-        check_shape(name, tensor.shape, self._shape[:is_stacked] + stored)
-        values = tensor.read(expert if is_stacked else ...)
-        parts = {
-            None: slice(None),
-            "first half": slice(outputs),
-            "second half": slice(outputs, None),
-            "even": slice(0, None, 2),
-            "odd": slice(1, None, 2),
-        }
-        return (values.T if source.is_transposed else values)[..., parts[source.part]]
+    def _read(self, expert: int, dtype: Any) -> np.ndarray:
+        location = self._weight.locate(expert)
+        tensor = self._weight.checkpoint.tensor(location.name)
+        check_kind(location.name, tensor.dtype, dtype)
+        return location.view(tensor.read(location.index))
+
+
+def check_kind(name: str, dtype: Any, other: Any) -> None:
+    """Whether both dtypes are for integers, or both for floats."""
+    is_integer = jnp.issubdtype(other, jnp.integer)
+    if not jnp.issubdtype(dtype, jnp.integer if is_integer else jnp.floating):
+        kind = "an integer" if is_integer else "a float"
+        raise ValueError(f"{name} must have {kind} dtype, but has {dtype}")

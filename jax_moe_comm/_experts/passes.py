@@ -11,6 +11,7 @@ the rank's own T tokens and a matrix only its own experts. The passes then excha
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -20,12 +21,14 @@ from jax.interpreters import ad
 
 from jax_moe_comm._base.constants import INNER_WIDTH_THAT_HIDES_SUMS
 from jax_moe_comm._base.sharding import vary_alike, with_explicit_spec
-from jax_moe_comm._experts import regroup
+from jax_moe_comm._experts import regroup, unfused
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.primitive import run
 from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
 from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
+from jax_moe_comm._parts.experts import ExpertKind
+from jax_moe_comm._parts.lora import has_adapters
 
 Array = jax.Array
 Arrays = dict[str, Any]
@@ -40,7 +43,13 @@ def run_experts(
     )
     rows = run(_sort, settings, ids, like=sorted_like(settings, ids))
     rows = name_route(rows._replace(crossing=crossing))
-    return _weighted_sums(settings, rows, arrays), rows.group_sizes
+    sums = _weighted_sums if has_fused_kernels(settings.kind, arrays) else unfused.weighted_sums
+    return sums(settings, rows, arrays), rows.group_sizes
+
+
+def has_fused_kernels(kind: ExpertKind, names: Iterable[str]) -> bool:
+    """For experts with arrays of these names. Only then may there be a `Crossing`."""
+    return kind._in_kernels() is not None and not has_adapters(names)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -41,7 +41,7 @@ class Portable(Steps):
         biases: list[Array],
         keeps_hidden: bool,
     ) -> tuple[Array, list[Array]]:
-        hidden = self._projections(rows, regroup.tokens_to_rows(rows, x), weights, biases)
+        hidden = self.projections(rows, regroup.tokens_to_rows(rows, x), weights, biases)
         return self.activation(rows, hidden), hidden if keeps_hidden else []
 
     def activation(self, rows: Sorted, hidden: list[Array]) -> Array:
@@ -56,7 +56,7 @@ class Portable(Steps):
         gathered: bool = False,
     ) -> Array:
         inputs = regroup.tokens_to_rows(rows, inputs) if gathered else inputs
-        return self._projections(rows, inputs, [weights], biases)[0]
+        return self.projections(rows, inputs, [weights], biases)[0]
 
     def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
         if weights is None:
@@ -91,7 +91,7 @@ class Portable(Steps):
         product = self.settings.product("weights", weights_like(inputs, outputs, members))
         return list(product.by_projection(_compute(product, rows, arrays)))
 
-    def _projections(
+    def projections(
         self, rows: Sorted, inputs: Array, weights: list[Members], biases: list[Array]
     ) -> list[Array]:
         product = self.settings.product("outputs", weights)

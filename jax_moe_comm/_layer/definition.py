@@ -11,8 +11,9 @@ from jax_moe_comm._layer.local_experts import ExpertFunction, GroupedMatmul
 from jax_moe_comm._layer.mesh import MeshAxes
 from jax_moe_comm._layer.routed import check_group, checked_options
 from jax_moe_comm._matmul import grouped_matmul
-from jax_moe_comm._parts import experts, routers
+from jax_moe_comm._parts import experts, lora, routers
 from jax_moe_comm._parts.experts import ExpertKind, SharedExperts, SwiGLU
+from jax_moe_comm._parts.lora import LoRA
 from jax_moe_comm._parts.routers import Router
 from jax_moe_comm._parts.weights import FSDP, SIZE_NAMES, Weight
 
@@ -23,7 +24,6 @@ class Definition:
 
     axes: MeshAxes
     size_items: tuple[tuple[str, int], ...]
-    top_k: int
     normalize_top_k: bool
     router: Router | None
     experts: ExpertKind | ExpertFunction
@@ -32,6 +32,7 @@ class Definition:
     grouped_matmul: GroupedMatmul | None
     wire: str | None
     chunks: int
+    lora: LoRA | None
 
     @classmethod
     def checked(cls, group: Any, **arguments: Any) -> "Definition":
@@ -47,24 +48,24 @@ class Definition:
         if shared is not None and not isinstance(shared, SharedExperts):
             raise TypeError(f"shared_experts must be a SharedExperts or None, but got {shared!r}")
         factor = checked_options(kind, arguments["capacity_factor"], arguments["wire"])
+        if not isinstance(arguments["lora"], LoRA | None):
+            raise TypeError(f"lora must be a LoRA or None, but got {arguments['lora']!r}")
         sizes = _checked_sizes(group.size, arguments)
-        top_k = checks.integer("top_k", arguments["top_k"], 1, min(sizes["E"], checks.MAX_TOP_K))
         if isinstance(router, Router):
-            routers.check_groups(router, sizes["E"], top_k)
+            routers.check_groups(router, sizes["C"], sizes["K"])
 
         matmul = arguments["grouped_matmul"]
         if matmul is not None and not callable(matmul):
             raise TypeError(f"grouped_matmul must be a function or None, but got {matmul!r}")
-        if not isinstance(kind, ExpertKind) and (axes.tensor or matmul):
-            name = "tensor_axis" if axes.tensor else "grouped_matmul"
-            raise ValueError(f"{name} applies to the library's experts, but these are your own")
+        for name in ("tensor_axis", "grouped_matmul", "lora"):
+            if not isinstance(kind, ExpertKind) and arguments[name] is not None:
+                raise ValueError(f"{name} applies to the library's experts, but these are your own")
         if factor is None and matmul is grouped_matmul:
             matmul = None  # The same matmul, but without copying the weights.
 
         definition = cls(
             axes=axes,
             size_items=tuple(sizes.items()),
-            top_k=top_k,
             normalize_top_k=checks.boolean("normalize_top_k", arguments["normalize_top_k"]),
             router=router if isinstance(router, Router) else None,
             experts=kind,
@@ -73,6 +74,7 @@ class Definition:
             grouped_matmul=matmul,
             wire=arguments["wire"],
             chunks=checks.integer("chunks", arguments["chunks"], 1),
+            lora=arguments["lora"],
         )
         definition._check_divisible()
         return definition
@@ -83,13 +85,22 @@ class Definition:
         return dict(self.size_items)
 
     @property
+    def top_k(self) -> int:
+        return self.sizes["K"]
+
+    @property
+    def expert_rows(self) -> str:
+        """The letter of the experts' first dimension."""
+        return "S" if "S" in self.sizes else "P"
+
+    @property
     def kind(self) -> ExpertKind | None:
         """None for a user's experts."""
         return self.experts if isinstance(self.experts, ExpertKind) else None
 
     @property
     def shared_kind(self) -> ExpertKind:
-        return self.kind or SwiGLU()
+        return (self.shared_experts and self.shared_experts.kind) or self.kind or SwiGLU()
 
     @property
     def table(self) -> dict[str, Weight]:
@@ -103,10 +114,12 @@ class Definition:
         if has_latent:
             table["latent_in"] = Weight("HW", (FSDP, None))
             table["latent_out"] = Weight("WH", (None, FSDP))
-        if "S" in self.sizes:  # Experts' weights then have a row for each slot.
-            for name, weight in table.items():
-                if weight.is_by_expert:
-                    table[name] = Weight("S" + weight.dims[1:], weight.roles)
+        for name, weight in table.items():
+            dims = weight.dims.replace("E", self.expert_rows)
+            table[name] = Weight(dims, weight.roles, weight.is_trained and not self.lora)
+        if self.lora:
+            table |= lora.adapters_of(table)
+        if "S" in self.sizes:
             table["slot_experts"] = Weight("S", is_trained=False)
         return table
 
@@ -150,7 +163,7 @@ class Definition:
         return own | others
 
     def check_users_experts(self, arrays: Any, are_blocks: bool) -> None:
-        axes, rows = self.axes, self.sizes.get("S", self.sizes["E"])
+        axes, rows = self.axes, self.sizes[self.expert_rows]
         if are_blocks and axes.fsdp:
             raise ValueError(
                 "a block does not show along which dimension fsdp_axes split your own experts: "
@@ -188,10 +201,16 @@ def _checked_sizes(ranks: int, arguments: Mapping[str, Any]) -> dict[str, int]:
         "F": checks.integer("intermediate_size", arguments["intermediate_size"], 1),
         "E": checks.integer("num_experts", arguments["num_experts"], 1, checks.MAX_EXPERTS),
     }
-    if sizes["E"] % ranks:
-        raise ValueError(
-            f"num_experts must be a multiple of the group's {ranks} ranks, but got {sizes['E']}"
-        )
+    sizes["P"] = checks.integer(
+        SIZE_NAMES["P"], -(-sizes["E"] // ranks) * ranks, 1, checks.MAX_EXPERTS
+    )
+    router = arguments["router"] if isinstance(arguments["router"], Router) else Router()
+    sizes["C"] = sizes["E"] + router.identity_experts
+    sizes["K"] = checks.integer("top_k", arguments["top_k"], 1, min(sizes["C"], checks.MAX_TOP_K))
+    if router.vocab_size:
+        sizes["V"] = router.vocab_size
+    if arguments["lora"] is not None:
+        sizes["A"] = arguments["lora"].rank
     if arguments["latent_size"] is not None:
         sizes["W"] = checks.integer("latent_size", arguments["latent_size"], 1)
     if arguments["shared_experts"] is not None:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jax_moe_comm._base import sharding
+from jax_moe_comm._layer import expert_rows
 from jax_moe_comm._layer.definition import Definition
 from jax_moe_comm._layer.dropless import keeping_little
 from jax_moe_comm._layer.local_experts import WithUsersMatmul
@@ -18,15 +19,17 @@ from jax_moe_comm._layer.mesh import MeshAxes, names_in
 from jax_moe_comm._layer.routed import routed_experts
 from jax_moe_comm._layer.statistics import Details, Stats, summarize
 from jax_moe_comm._layer.tokens import TokenSplit
-from jax_moe_comm._layer.usage import Usage, add_by_expert
+from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._ops import names
-from jax_moe_comm._parts import experts, routers
+from jax_moe_comm._parts import experts, lora, routers
 from jax_moe_comm._parts.routers import Choices
 from jax_moe_comm._transports.xla import rounds
 
 Array = jax.Array
 Arrays = Mapping[str, Any]
 Results = tuple[Array, Stats, Details]
+# What a user's router chose, or the ids that the layer's own router is to replay.
+Given = Choices | Array | None
 
 # With chunks, a layer keeps no rows of the routed experts. This name is for its other products.
 _DENSE = "moe_dense"
@@ -34,42 +37,56 @@ _KEEPS_NO_CHUNK = jax.checkpoint_policies.save_only_these_names(names.ROUTE, _DE
 
 
 # With jit, an eager call compiles once, and equal layers of a model are traced once.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def forward(
     layer: Definition,
     split: TokenSplit | None,
+    wants_details: bool,
     arrays: Arrays,
     x: Array,
     is_real: Array,
-    choices: Choices | None,
-) -> Results:
-    """`split` is None if the operands are one device's blocks. `choices` are a user's router's."""
+    given: Given,
+) -> tuple[Any, ...]:
+    """`split` is None if the operands are one device's blocks."""
     axes, specs = layer.axes, layer.specs(arrays)
     if x.size == 0:
-        return _of_no_tokens(layer, split, x)
+        return _of_no_tokens(layer, split, x)[: 2 + wants_details]
     on_one_device = functools.partial(_on_one_device, layer, specs)
     if split is None:
-        flat = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 1), (x, is_real, choices))
+        flat = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 1), (x, is_real, given))
         y, stats, details = on_one_device(arrays, *sharding.vary(flat, axes.batch))
-        return y.reshape(x.shape), stats, details
+    else:
+        by_batch: Any = P(axes.batch)
+        z_loss: Any = P() if layer.router else None
+        y, stats, details = axes.shard_map(
+            on_one_device,
+            (specs, by_batch, by_batch, by_batch),
+            (by_batch, P(), Details(z_loss, by_batch, by_batch, by_batch)),
+            # Pallas kernels, which a user's code is likely to call, do not say how results vary.
+            check_vma=bool(layer.kind) and layer.grouped_matmul is None,
+        )(arrays, *split.split((x, is_real, given)))
 
-    by_batch = P(axes.batch)
-    y, stats, details = axes.shard_map(
-        on_one_device,
-        (specs, by_batch, by_batch, by_batch),
-        (by_batch, P(), Details(P() if layer.router else None, by_batch)),  # type: ignore[arg-type]
-        # Pallas kernels, which a user's code is likely to call, do not say how their results vary.
-        check_vma=bool(layer.kind) and layer.grouped_matmul is None,
-    )(arrays, *split.split((x, is_real, choices)))
-    return split.join(y), stats, details
+    def by_token(flat: Array, split: TokenSplit | None) -> Array:
+        return split.join(flat) if split else flat.reshape(*x.shape[:-1], -1)
+
+    if not wants_details:
+        return by_token(y, split), stats
+    ids, probabilities = (
+        by_token(flat, split and split.with_whole_rows())
+        for flat in (details.expert_ids, details.probabilities)
+    )
+    return by_token(y, split), stats, Details(details.z_loss, details.rank_rows, ids, probabilities)
 
 
 def _of_no_tokens(layer: Definition, split: TokenSplit | None, x: Array) -> Results:
     """The compiler of jax 0.11 crashes on the empty arrays that a `shard_map` keeps for `grad`."""
-    zero, axes = jnp.zeros((), jnp.float32), layer.axes
-    stats = Stats(zero, jnp.zeros(layer.sizes["E"], jnp.int32), jnp.zeros((), jnp.int32))
+    zero, axes, columns = jnp.zeros((), jnp.float32), layer.axes, layer.sizes["C"]
+    stats = Stats(zero, jnp.zeros(columns, jnp.int32), jnp.zeros((), jnp.int32))
     details = Details(
-        zero if layer.router else None, jnp.zeros(axes.size(axes.batch) if split else 1, jnp.int32)
+        zero if layer.router else None,
+        jnp.zeros(axes.size(axes.batch) if split else 1, jnp.int32),
+        jnp.zeros((*x.shape[:-1], layer.top_k), jnp.int32),
+        jnp.zeros((*x.shape[:-1], columns), jnp.float32),
     )
     y = jnp.zeros_like(x)
     return (
@@ -85,7 +102,7 @@ def _on_one_device(
     stored: Arrays,
     tokens: Array,
     is_real: Array,
-    choices: Choices | None,
+    given: Given,
 ) -> Results:
     # Padding may hold NaNs, which would reach the gradients of the weights. The checkpoint keeps a
     # flag for each token, where JAX would keep one for each value.
@@ -96,7 +113,7 @@ def _on_one_device(
         # prevent_cse is for copies of the weights, which XLA would otherwise save after all.
         is_rounded = stored["up"].dtype != tokens.dtype
         run = jax.checkpoint(run, policy=policy, prevent_cse=is_rounded or bool(layer.axes.fsdp))
-    return run(stored, tokens, is_real, choices)
+    return run(stored, tokens, is_real, given)
 
 
 def _of_masked_tokens(
@@ -105,16 +122,15 @@ def _of_masked_tokens(
     stored: Arrays,
     tokens: Array,
     is_real: Array,
-    choices: Choices | None,
+    given: Given,
 ) -> Results:
     axes, group, table, dtype = layer.axes, layer.axes.group, layer.table, tokens.dtype
-    if layer.router:
+    if not isinstance(given, Choices):
+        assert layer.router
         options = layer.top_k, layer.normalize_top_k, _keeps_logits(layer)
-        choices = routers.choose(layer.router, stored, tokens, *options)
-    assert choices is not None
-    ids = jnp.where(is_real[:, None], choices.expert_ids, -1)
-    if "S" in layer.sizes:
-        ids = group.slot_ids(ids, stored["slot_experts"])
+        given = routers.choose(layer.router, stored, tokens, *options, replayed_ids=given)
+    choices = given._replace(expert_ids=jnp.where(is_real[:, None], given.expert_ids, -1))
+    ids = expert_rows.of_choices(layer, stored, choices.expert_ids)
 
     routed = [name for name in stored if name not in table or table[name].is_by_expert]
     others = stored.keys() - {*routed, *routers.ROUTING_WEIGHTS, "slot_experts"}
@@ -127,17 +143,16 @@ def _of_masked_tokens(
         if name not in table:  # A user's experts choose their own dtypes.
             return jax.tree.map(functools.partial(_gathered, axes), specs[name], stored[name])
         gather = functools.partial(_gathered, axes, specs[name])
-        weight = _rounded_and_gathered(gather, dtype, varying[name])
-        if axes.tensor and name.endswith("down_bias"):
-            # The outputs along the tensor axis are added up, and must hold this bias once.
-            return jnp.where(lax.axis_index(axes.tensor) == 0, weight, 0)
-        return weight
+        part = varying[name]
+        part = part * layer.lora.scale if layer.lora and name.endswith(lora.B) else part
+        weight = _rounded_and_gathered(gather, dtype, part)
+        return _on_first_position(axes, weight) if name.endswith("down_bias") else weight
 
     def through_experts(inputs: Array, ids: Array, weights: Array) -> tuple[Array, Usage]:
         params, kind = {name: for_computing(name) for name in routed}, layer.experts
         if layer.kind and layer.grouped_matmul:
             kind = WithUsersMatmul(layer.kind, layer.grouped_matmul)
-        options = kind, layer.capacity_factor, layer.wire
+        options = kind, expert_rows.capacity_factor(layer), layer.wire
         weight_inputs = layer.router is not None and layer.router.weight_inputs
         return routed_experts(
             group, inputs, ids, weights, params, *options, weight_inputs=weight_inputs
@@ -149,25 +164,31 @@ def _of_masked_tokens(
     dense = {name: for_computing(name) for name in sorted(others)}
     inputs = _name_dense(tokens @ dense["latent_in"]) if "latent_in" in dense else tokens
     y, usage = _in_chunks(layer, through_experts, inputs, ids, choices.weights)
+    if identity_experts := layer.sizes["C"] - layer.sizes["E"]:
+        is_identity = expert_rows.is_identity(layer, choices.expert_ids)
+        factors = jnp.where(is_identity, choices.weights, 0).sum(1, keepdims=True)
+        y += _on_first_position(axes, inputs * factors.astype(dtype))
     y = _name_dense(y) @ dense["latent_out"] if "latent_out" in dense else y
     if layer.shared_experts:
-        shared = experts.apply_shared(layer.shared_kind, dense, tokens, _name_dense)
+        scale = layer.shared_experts.scale
+        shared = experts.apply_shared(layer.shared_kind, scale, dense, tokens, _name_dense)
         y += jnp.where(is_real[:, None], shared, 0)
     if axes.tensor:
         y = lax.psum(y, axes.tensor)
 
-    if "S" in layer.sizes:
-        no_load = jnp.zeros(layer.sizes["E"], jnp.int32)
-        usage = usage._replace(
-            expert_load=add_by_expert(no_load, stored["slot_experts"], usage.expert_load)
-        )
-    return y, *summarize(axes, choices, is_real, usage)
+    usage = usage._replace(expert_load=expert_rows.by_expert(layer, stored, usage.expert_load))
+    return y, *summarize(axes, choices, is_real, usage, identity_experts)
+
+
+def _on_first_position(axes: MeshAxes, term: Array) -> Array:
+    """The outputs along the tensor axis are added up, and must hold this term once."""
+    return jnp.where(lax.axis_index(axes.tensor) == 0, term, 0) if axes.tensor else term
 
 
 def _keeps_logits(layer: Definition) -> bool:
     """Whether they are under a tenth of a token and its pre-activations in 16 bits."""
     inner = layer.sizes.get("F", 0) // layer.axes.size(layer.axes.tensor)
-    return 20 * layer.sizes["E"] <= layer.sizes["H"] + 2 * layer.top_k * inner
+    return 20 * layer.sizes["C"] <= layer.sizes["H"] + 2 * layer.top_k * inner
 
 
 def _name_dense(products: Any) -> Any:

@@ -11,48 +11,68 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_moe_comm._layer.definition import Definition
+from jax_moe_comm._parts import lora
 
 Array = jax.Array
-
-_EXPERT_MATRICES = ("gate", "up", "down")
 
 
 def stored_dtype(name: str, param_dtype: Any) -> Any:
     # The steps of the selection bias are too small for 16 bits.
-    return jnp.dtype(jnp.float32 if name == "selection_bias" else param_dtype)
+    own = {"selection_bias": jnp.float32, "token_experts": jnp.int32}
+    return jnp.dtype(own.get(name, param_dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def draw(layer: Definition, dtype: Any, key: Array) -> dict[str, Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def draw(layer: Definition, dtype: Any, wanted: tuple[str, ...], key: Array) -> dict[str, Array]:
     """Biases are zero, and matrices keep their inputs' scale. No value depends on the mesh."""
-    table, sizes, axes, group = layer.table, layer.sizes, layer.axes, layer.axes.group
+    sizes, axes, group = layer.sizes, layer.axes, layer.axes.group
+    table = {name: weight for name, weight in layer.table.items() if name in wanted}
 
     def normal(key: Array, shape: tuple[int, ...]) -> Array:
         # XLA compiles a flat draw faster, and its values are the same.
         return jax.random.normal(key, (math.prod(shape),), dtype).reshape(shape)
 
-    def draw_expert(key: Array) -> dict[str, Array]:
-        _, width, inner = table["up"].shape(sizes)
-        gate, up, down = normal(key, (3, width, inner))
-        return {"gate": gate / width**0.5, "up": up / width**0.5, "down": down.T / inner**0.5}
+    def draw_matrix(name: str, shape: tuple[int, ...], key: Array) -> Array:
+        if name != "router":
+            key = jax.random.fold_in(key, zlib.crc32(name.encode()) | 1 << 31)
+        return normal(key, shape) / shape[0] ** 0.5
+
+    def draw_expert(key: Array, exists: Array) -> dict[str, Array]:
+        matrices = {
+            name: draw_matrix(name, weight.shape(sizes)[1:], key)
+            for name, weight in table.items()
+            if weight.is_by_expert and name.endswith(lora.A)
+        }
+        if "up" in table:
+            _, width, inner = table["up"].shape(sizes)
+            gate, up, down = normal(key, (3, width, inner))
+            matrices |= {"gate": gate / width**0.5, "up": up / width**0.5}
+            matrices["down"] = down.T / inner**0.5
+        return {name: jnp.where(exists, matrix, 0) for name, matrix in matrices.items()}
 
     def draw_own(key: Array) -> dict[str, Array]:
         # Each rank draws only its own experts, each from a key of its own.
         router_key, expert_keys = jnp.split(jax.random.split(key, 1 + sizes["E"]), [1])
-        own_keys = expert_keys.reshape(group.size, -1)[lax.axis_index(group.axis_names)]
-        matrices, values = jax.vmap(draw_expert)(own_keys) if "up" in table else {}, {}
+        own_rows = sizes["P"] // group.size
+        experts = lax.axis_index(group.axis_names) * own_rows + lax.iota(jnp.int32, own_rows)
+        own_keys = expert_keys[jnp.minimum(experts, sizes["E"] - 1)]
+        matrices, values = jax.vmap(draw_expert)(own_keys, experts < sizes["E"]), {}
         for name, weight in table.items():
-            shape, own_key = weight.shape(sizes), router_key[0]
-            if name in _EXPERT_MATRICES:
+            shape = weight.shape(sizes)
+            block = [
+                size // axes.size(names)
+                for size, names in zip(shape, axes.by_dim(weight), strict=True)
+            ]
+            if name in matrices:
                 value = matrices[name]
-            elif name.endswith("_bias"):
-                value = jnp.zeros(shape, stored_dtype(name, dtype))
+            elif name.endswith(("_bias", lora.B)):
+                value = jnp.zeros(block, stored_dtype(name, dtype))
+            elif name == "token_experts":
+                value = lax.iota(jnp.int32, math.prod(shape)).reshape(shape) % sizes["E"]
             else:
-                if name != "router":
-                    own_key = jax.random.fold_in(own_key, zlib.crc32(name.encode()) | 1 << 31)
-                value = normal(own_key, shape) / shape[0] ** 0.5
-            for dim, names in enumerate(axes.by_dim(weight)):
-                if value.shape[dim] != (part := shape[dim] // axes.size(names)):
+                value = draw_matrix(name, shape, router_key[0])
+            for dim, (names, part) in enumerate(zip(axes.by_dim(weight), block, strict=True)):
+                if value.shape[dim] != part:
                     value = lax.dynamic_slice_in_dim(value, lax.axis_index(names) * part, part, dim)
             values[name] = value
         return values

@@ -16,12 +16,13 @@ from jax_moe_comm._base.errors import warn_caller
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import initial, serving
 from jax_moe_comm._layer.definition import Definition
-from jax_moe_comm._layer.forward import forward
+from jax_moe_comm._layer.forward import Given, forward
 from jax_moe_comm._layer.local_experts import ExpertFunction, GroupedMatmul
 from jax_moe_comm._layer.statistics import Details, Stats
-from jax_moe_comm._layer.tokens import TokenSplit, checked_tokens
+from jax_moe_comm._layer.tokens import TokenSplit, checked_expert_ids, checked_tokens
 from jax_moe_comm._parts import routers
 from jax_moe_comm._parts.experts import ExpertKind, SharedExperts, SwiGLU
+from jax_moe_comm._parts.lora import LoRA, is_adapter
 from jax_moe_comm._parts.routers import Router
 
 Array = jax.Array
@@ -45,7 +46,8 @@ class Layer:
       group: the ranks that share the experts.
       hidden_size: H, the width of a token.
       intermediate_size: F, the width inside each expert.
-      num_experts: E, a multiple of the group's size.
+      num_experts: E. If the R ranks do not divide it, the experts' arrays have `R * ceil(E / R)`
+        rows, of which those after the first E are unused.
       top_k: how many experts each token chooses.
       data_axes: further mesh axes that the batch is sharded over. Experts are replicated over them.
       fsdp_axes: further mesh axes that the experts' weights are stored over, and gathered from for
@@ -57,9 +59,9 @@ class Layer:
       normalize_top_k: whether a `Router` scales a token's weights to add up to 1.
       router: a `Router`, or your own function. That takes `x` as the layer got it, and returns
         `(expert_ids [..., k], weights [..., k], probabilities [..., E])`.
-      experts: `SwiGLU()`, `ClampedSwiGLU()`, `SquaredReLU()`, or your own function, as for
-        `routed_experts`. It gets all entries of `params` and `state` that are not the layer's own.
-        Add those yourself, as arrays `[E, ...]`, with the shardings of `expert_shardings`.
+      experts: `SwiGLU()`, `GeGLU()`, `ClampedSwiGLU()`, `SquaredReLU()`, or your own function, as
+        for `routed_experts`. It gets all entries of `params` and `state` that are not the layer's
+        own. Add those yourself, as arrays `[E, ...]`, with the shardings of `expert_shardings`.
       shared_experts: a `SharedExperts`, whose output is added to that of the routed ones.
       latent_size: W. Tokens are projected to this width before the exchange, and back after it.
         None means no projection, and W = H.
@@ -70,6 +72,7 @@ class Layer:
       chunks: how many parts of each device's tokens go through the experts one after another. That
         lowers the memory, except on CPUs, and the backward pass computes each part again. Each
         balances by itself, and a `capacity_factor` holds for each.
+      lora: a `LoRA`. Only its adapters are then `params`, and all other arrays are `state`.
       param_dtype: the dtype that the weights are stored in.
     """
 
@@ -93,6 +96,7 @@ class Layer:
         grouped_matmul: GroupedMatmul | None = None,
         wire: str | None = None,
         chunks: int = 1,
+        lora: LoRA | None = None,
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         self._definition = definition = Definition.checked(
@@ -113,6 +117,7 @@ class Layer:
             grouped_matmul=grouped_matmul,
             wire=wire,
             chunks=chunks,
+            lora=lora,
         )
         self._users_router = None if isinstance(router, Router) else router
         if not jnp.issubdtype(param_dtype, jnp.floating) or jnp.dtype(param_dtype).itemsize < 2:
@@ -152,7 +157,8 @@ class Layer:
         """Draws `(params, state)`. They are sharded, and their values do not depend on the mesh."""
         if "S" in self._definition.sizes:
             raise ValueError("this layer follows a plan: call init first, and then with_plan")
-        return self._split(initial.draw(self._definition, self._param_dtype, key))
+        names = tuple(self._definition.table)
+        return self._split(initial.draw(self._definition, self._param_dtype, names, key))
 
     @classmethod
     def from_pretrained(
@@ -161,7 +167,8 @@ class Layer:
         """Loads the MoE block of one decoder layer of a Hugging Face model.
 
         Each process reads only the experts that its devices hold. Quantised weights are
-        dequantised to `param_dtype`. docs/models.md lists the model types.
+        dequantised to `param_dtype`. docs/models.md lists the model types. Adapters are drawn from
+        a key that is made of `layer`.
 
         Args:
           group: the ranks that share the experts.
@@ -174,7 +181,7 @@ class Layer:
         """
         block = open_pretrained(path, layer, options)
         loaded = cls(group, **block.arguments)
-        return loaded, *loaded._split(loaded._read(block))
+        return loaded, *loaded._split(loaded._read(block, jax.random.key(layer)))
 
     @overload
     def __call__(
@@ -184,6 +191,7 @@ class Layer:
         x: Array,
         mask: Array | None = None,
         *,
+        expert_ids: Array | None = None,
         out_sharding: Sharding = None,
     ) -> tuple[Array, Stats]: ...
 
@@ -195,6 +203,7 @@ class Layer:
         x: Array,
         mask: Array | None = None,
         *,
+        expert_ids: Array | None = None,
         out_sharding: Sharding = None,
         return_details: Literal[True],
     ) -> tuple[Array, Stats, Details]: ...
@@ -206,6 +215,7 @@ class Layer:
         x: Array,
         mask: Array | None = None,
         *,
+        expert_ids: Array | None = None,
         out_sharding: Sharding = None,
         return_details: bool = False,
     ) -> tuple[Any, ...]:
@@ -217,6 +227,9 @@ class Layer:
           x: `[batch, ..., H]` floats, of any shape and sharding.
           mask: `[batch, ...]` booleans or integers, False or 0 for padding. Padding takes no
             capacity, counts in no statistic, and gives zeros.
+          expert_ids: `[batch, ..., k]` integers: choices to replay, such as those in the `Details`
+            of an earlier call. They get the weights that the router gives them now, so it keeps its
+            gradient. A negative id is no choice.
           out_sharding: how the result is sharded. Tokens are split the same way, so none moves if
             `x` has this sharding. None splits the batch over the further axes and then the
             group's, or if it does not divide, gives the sharding of `x`.
@@ -237,13 +250,21 @@ class Layer:
         x, mask = checked_tokens(x, mask, sizes["H"])
         split = None if are_blocks else TokenSplit.of(axes, x, out_sharding)
 
-        choices = None
-        if self._users_router is not None:
+        given: Given = None
+        if expert_ids is not None:
+            if self._users_router is not None:
+                raise ValueError("expert_ids needs a Router: your own can return those ids itself")
+            given = checked_expert_ids(expert_ids, mask.shape, definition.top_k)
+        elif "V" in sizes:
+            raise ValueError(
+                "this layer routes by token id, so it needs expert_ids=token_experts[token_ids], "
+                "with the table token_experts from its state"
+            )
+        elif self._users_router is not None:
             is_real = axes.fit(mask, P(*jax.typeof(x).sharding.spec[:-1]))
             result = self._users_router(jnp.where(is_real[..., None], x, 0))
-            choices = routers.checked_choices(result, mask.shape, definition.top_k, sizes["E"])
-        results = forward(definition, split, arrays, x, mask, choices)
-        return results if wants_details else results[:2]
+            given = routers.checked_choices(result, mask.shape, definition.top_k, sizes["E"])
+        return forward(definition, split, wants_details, arrays, x, mask, given)
 
     def update_selection_bias(
         self, state: Arrays, expert_load: Array, rate: ArrayLike = 1e-3
@@ -316,7 +337,8 @@ class Layer:
         params = {name: by_name[name] for name in table if table[name].is_trained}
         return params, {name: by_name[name] for name in table if name not in params}
 
-    def _read(self, block: Any) -> dict[str, Array]:
+    def _read(self, block: Any, key: Array) -> dict[str, Array]:
+        """Adapters are drawn from the key, and all other arrays are read."""
         if not isinstance(self.group.mesh, Mesh):
             raise ValueError("from_pretrained needs devices, but the group's mesh is abstract")
         table, sizes = self._definition.table, self._definition.sizes
@@ -329,7 +351,11 @@ class Layer:
             for shardings in self.shardings
             for name, sharding in shardings.items()
         }
-        return block.read(table, wanted)
+        adapters = tuple(filter(is_adapter, table))
+        arrays = block.read({n: table[n] for n in table if n not in adapters}, sizes, wanted)
+        if adapters:
+            arrays |= initial.draw(self._definition, self._param_dtype, adapters, key)
+        return arrays
 
 
 def open_pretrained(path: Any, layer: Any, options: Mapping[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from jax_moe_comm._group import Group
 from jax_moe_comm._matmul.groups import row_biases, zero_unused
 from jax_moe_comm._parts import experts
 from jax_moe_comm._parts.experts import ExpertKind
+from jax_moe_comm._parts.lora import has_adapters, is_adapter
 
 Array = jax.Array
 Params = Mapping[str, Any]
@@ -42,10 +43,10 @@ def by_slot(
     group: Group, params: Params, spare_experts: Array | None, borrows_matrices: bool
 ) -> dict[str, Any]:
     """A built-in kind's arrays as `run_experts` takes them, with the spare slots' borrowed."""
-    biases = {name: weight for name, weight in params.items() if weight.ndim == 2}
-    matrices = {name: weight for name, weight in params.items() if name not in biases}
-    if biases and spare_experts is not None:
-        biases = joined_with_borrowed(group, biases, spare_experts)
+    small = {n: weight for n, weight in params.items() if weight.ndim == 2 or is_adapter(n)}
+    matrices = {name: weight for name, weight in params.items() if name not in small}
+    if small and spare_experts is not None:
+        small = joined_with_borrowed(group, small, spare_experts)
     # The matmul takes own and borrowed matrices apart, which spares a copy.
     if spare_experts is None or not borrows_matrices:
         members = {name: [weight] for name, weight in matrices.items()}
@@ -55,7 +56,7 @@ def by_slot(
     else:
         team = group._team_for("routed_experts")
         members = {n: own_and_borrowed(team, w, spare_experts) for n, w in matrices.items()}
-    return members | biases
+    return members | small
 
 
 def _borrowed_together(group: Group, matrices: list[Array], spare_experts: Array) -> list[Array]:
@@ -72,7 +73,7 @@ def batched(kind: ExpertKind, params: Params, rows: Array) -> Array:
     def multiply(rows: Array, names: Sequence[str]) -> list[Array]:
         return [rows @ params[name] for name in names]
 
-    return experts.apply(kind, multiply, lambda name: params[name][:, None], rows)
+    return experts.apply(kind, multiply, lambda n: params[n][:, None], rows, has_adapters(params))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,4 +100,4 @@ class WithUsersMatmul:
         def bias(name: str) -> Array:
             return row_biases(params[name], group_sizes, len(rows))
 
-        return experts.apply(self.kind, multiply, bias, rows)
+        return experts.apply(self.kind, multiply, bias, rows, has_adapters(params))

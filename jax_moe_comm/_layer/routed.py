@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_moe_comm._base import checks, sharding
 from jax_moe_comm._base.constants import MATMUL_WIDTH_MULTIPLE
 from jax_moe_comm._base.wires import check_wire
+from jax_moe_comm._experts import has_fused_kernels
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import dropless, local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
@@ -18,7 +19,8 @@ from jax_moe_comm._layouts import PerExpert, Ragged
 from jax_moe_comm._matmul import cuda
 from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._ops.dispatch import checked_ids
-from jax_moe_comm._parts.experts import ExpertKind, SwiGLU, routed_weights
+from jax_moe_comm._parts import lora
+from jax_moe_comm._parts.experts import KINDS_LISTED, ExpertKind, SwiGLU, routed_weights
 from jax_moe_comm._plan import Team
 from jax_moe_comm._route import Route
 
@@ -48,8 +50,9 @@ def routed_experts(
       expert_ids: `[T, k]` integers. They may repeat, and a negative one is no choice.
       weights: `[T, k]` floats, the factor of each choice.
       params: this rank's arrays `[L, ...]`. For SwiGLU those are `gate` and `up` `[L, H, F]`, and
-        `down` `[L, F, H]`. docs/models.md has the names for the other kinds.
-      experts: `SwiGLU()`, `ClampedSwiGLU()`, `SquaredReLU()`, or a function
+        `down` `[L, F, H]`. docs/models.md has the names for the other kinds. If every matrix W has
+        the adapters `W_lora_a` and `W_lora_b` too, the experts compute with `W + a @ b`.
+      experts: `SwiGLU()`, `GeGLU()`, `ClampedSwiGLU()`, `SquaredReLU()`, or a function
         `(params, rows [M, H], group_sizes [G]) -> [M, H]` for rows in the `Ragged` layout. Its
         `params` have a row for each of G slots, since the rank may have borrowed experts.
       capacity_factor: None drops nothing: large batches are balanced over the ranks, and small
@@ -75,6 +78,7 @@ def routed_experts(
     balances = capacity_factor is None and _is_worth_balancing(ep.size, x, ids, params)
     if isinstance(experts, ExpertKind) and capacity_factor is None:
         is_fused = balances and wire is None and _can_fuse(team, x.dtype, params["up"].shape[1:])
+        is_fused = is_fused and has_fused_kernels(experts, params)
         options = {"balances": balances, "is_fused": is_fused, "weight_inputs": weight_inputs}
         return dropless.through_experts(ep, experts, x, ids, weights, params, wire=wire, **options)
 
@@ -150,10 +154,7 @@ def check_group(name: str, group: Any) -> None:
 def checked_options(experts: Any, capacity_factor: Any, wire: Any) -> float | None:
     """Returns the capacity factor."""
     if not isinstance(experts, ExpertKind) and (isinstance(experts, type) or not callable(experts)):
-        raise TypeError(
-            "experts must be SwiGLU(), ClampedSwiGLU(), SquaredReLU() or your own, but got "
-            f"{experts!r}"
-        )
+        raise TypeError(f"experts must be {KINDS_LISTED} or your own, but got {experts!r}")
     check_wire(wire)
     if capacity_factor is None:
         return None
@@ -196,11 +197,13 @@ def _checked_params(params: Any, experts: Any, width: int, ranks: int) -> dict[s
     checked = jax.tree.unflatten(structure, arrays.values())
     if isinstance(experts, ExpertKind):
         table = routed_weights(experts, "H")
+        table |= lora.adapters_of(table) if lora.has_adapters(map(str, checked)) else {}
         if checked.keys() != table.keys() or len(arrays) != len(table):
             raise ValueError(
                 f"params must have the arrays {list(table)} for {experts}, but has {list(shapes)}"
             )
         sizes = {"E": len(checked["up"]), "H": width, "F": checked["up"].shape[-1]}
+        sizes["A"] = checked.get("up" + lora.A, checked["up"]).shape[-1]
         for name, weight in table.items():
             checks.floating(f"params['{name}']", checked[name])
             if checked[name].shape != weight.shape(sizes):

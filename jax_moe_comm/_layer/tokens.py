@@ -32,6 +32,16 @@ def checked_tokens(x: Any, mask: Any, hidden: int) -> tuple[Array, Array]:
     return x, mask.astype(bool)
 
 
+def checked_expert_ids(expert_ids: Any, tokens: tuple[int, ...], top_k: int) -> Array:
+    ids = checks.int32_array("expert_ids", expert_ids)
+    if ids.shape != (*tokens, top_k):
+        raise ValueError(
+            f"expert_ids must have shape {(*tokens, top_k)}, with top_k choices for each token, "
+            f"but has shape {ids.shape}"
+        )
+    return ids
+
+
 @dataclasses.dataclass(frozen=True)
 class TokenSplit:
     """Each of the batch's mesh axes splits a leading dimension of x, if it divides one.
@@ -83,6 +93,11 @@ class TokenSplit:
 
         specs = (spec_of(self.by_dim),), P(self.axes.batch)
         return self.axes.shard_map(lambda tree: jax.tree.map(own_part, tree), *specs)(tree)
+
+    def with_whole_rows(self) -> "TokenSplit":
+        """For results of another width than x, whose last dimension may be sharded."""
+        spec = self.result_spec
+        return dataclasses.replace(self, result_spec=spec and P(*spec[: len(self.shape)]))
 
     def join(self, y: Array) -> Array:
         def own_block(flat: Array) -> Array:

@@ -22,8 +22,3 @@ class Usage(NamedTuple):
 
 
 jax.export.register_namedtuple_serialization(Usage, serialized_name="jax_moe_comm.Usage")
-
-
-def add_by_expert(totals: Array, slot_experts: Array, slot_counts: Array) -> Array:
-    """Adds each slot's count to that of its expert. Empty slots hold a negative expert."""
-    return totals.at[slot_experts].add(slot_counts, mode="drop", wrap_negative_indices=False)

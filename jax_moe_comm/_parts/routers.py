@@ -1,6 +1,7 @@
 """Routers: how a token's logits become its experts and their weights."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,8 +15,15 @@ from jax_moe_comm._parts.weights import Weight
 
 Array = jax.Array
 
-ROUTING_WEIGHTS = ("router", "router_bias", "selection_bias")
-_SCORES = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
+ROUTING_WEIGHTS = ("router", "router_bias", "selection_bias", "token_experts")
+
+
+def _sqrt_softplus(logits: Array) -> Array:
+    # Where softplus underflows to 0, the root's derivative would be infinite.
+    return jnp.sqrt(jnp.maximum(jax.nn.softplus(logits), jnp.finfo(logits.dtype).tiny))
+
+
+_SCORES = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid, "sqrt_softplus": _sqrt_softplus}
 
 
 class Choices(NamedTuple):
@@ -33,15 +41,23 @@ class Router:
     without it the softmax comes before.
 
     Attributes:
-      score: "softmax" or "sigmoid", which turns logits into scores.
+      score: "softmax", "sigmoid" or "sqrt_softplus", which turns logits into scores.
       num_groups: how many equal groups of consecutive experts there are.
-      top_groups: how many groups a token may choose from. They are those whose two best scores
-        have the highest sums. None means all.
+      top_groups: how many groups a token may choose from. They are those whose best scores have
+        the highest sums. None means all.
+      scores_per_group: how many of a group's best scores that sum has.
       selection_bias: whether a bias is added to the scores for the choice, but not to the weights.
         It has no gradient: see `Layer.update_selection_bias`.
+      selects_by_logits: whether the choice, with that bias, goes by logits instead of scores.
       logit_bias: whether a trained bias is added to the logits.
+      logit_cap: logits become `logit_cap * tanh(logits / logit_cap)`. None means no cap.
+      epsilon: what is added to the sum that a token's weights are normalised by.
       scale: a factor on the weights, after they have been normalised.
       weight_inputs: whether the weights scale the experts' inputs instead of their outputs.
+      identity_experts: how many further choices follow the E experts. Each returns the token as it
+        is, and costs no row. The router's arrays and the statistics have a column for each.
+      vocab_size: for a layer whose experts follow from the token's id. Its state then has the table
+        `token_experts` `[vocab_size, k]`, and a call needs `expert_ids=token_experts[token_ids]`.
     """
 
     score: str = "softmax"
@@ -51,6 +67,12 @@ class Router:
     logit_bias: bool = False
     scale: float = 1.0
     weight_inputs: bool = False
+    scores_per_group: int = 2
+    selects_by_logits: bool = False
+    logit_cap: float | None = None
+    epsilon: float = 1e-20  # Sigmoids can all underflow.
+    identity_experts: int = 0
+    vocab_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.score not in tuple(_SCORES):
@@ -61,8 +83,15 @@ class Router:
             "num_groups": groups,
             "top_groups": checks.integer("top_groups", top_groups, 1, groups),
             "scale": checks.positive_number("scale", self.scale),
+            "scores_per_group": checks.integer("scores_per_group", self.scores_per_group, 1),
+            "epsilon": checks.positive_number("epsilon", self.epsilon),
+            "identity_experts": checks.integer("identity_experts", self.identity_experts, 0),
         }
-        for name in ("selection_bias", "logit_bias", "weight_inputs"):
+        if self.logit_cap is not None:
+            checked["logit_cap"] = checks.positive_number("logit_cap", self.logit_cap)
+        if self.vocab_size is not None:
+            checked["vocab_size"] = checks.integer("vocab_size", self.vocab_size, 1)
+        for name in ("selection_bias", "selects_by_logits", "logit_bias", "weight_inputs"):
             checked[name] = checks.boolean(name, getattr(self, name))
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -82,11 +111,13 @@ def check_groups(router: Router, experts: int, top_k: int) -> None:
 
 
 def weights_of(router: Router) -> dict[str, Weight]:
-    weights = {"router": Weight("HE")}
+    weights = {"router": Weight("HC")}
     if router.logit_bias:
-        weights["router_bias"] = Weight("E")
+        weights["router_bias"] = Weight("C")
     if router.selection_bias:
-        weights["selection_bias"] = Weight("E", is_trained=False)
+        weights["selection_bias"] = Weight("C", is_trained=False)
+    if router.vocab_size:
+        weights["token_experts"] = Weight("VK", is_trained=False)
     return weights
 
 
@@ -96,29 +127,44 @@ def choose(
     tokens: Array,
     top_k: int,
     normalize: bool,
-    names_logits: bool = False,
+    names_logits: bool,
+    replayed_ids: Array | None,
 ) -> Choices:
     """The ids count as part of the route for a checkpoint policy, and so may the logits."""
     logits = _logits(tokens, weights["router"])
     logits = name_route(logits) if names_logits else logits
     if router.logit_bias:
         logits += weights["router_bias"].astype(jnp.float32)[None]
+    if router.logit_cap:
+        logits = router.logit_cap * jnp.tanh(logits / router.logit_cap)
     scores = _SCORES[router.score](logits)
 
+    if replayed_ids is None:
+        expert_ids = name_route(_best(router, weights, logits, scores, top_k))
+        chosen = jnp.take_along_axis(scores, expert_ids, 1, mode="promise_in_bounds")
+    else:
+        expert_ids = replayed_ids
+        columns = jnp.clip(expert_ids, 0, scores.shape[1] - 1)
+        chosen = jnp.take_along_axis(scores, columns, 1, mode="promise_in_bounds")
+        chosen = jnp.where(columns == expert_ids, chosen, 0)
+    chosen = _normalized(router.epsilon, chosen) if normalize else chosen
+    probabilities = scores if router.score == "softmax" else _normalized(router.epsilon, scores)
+    return Choices(expert_ids, chosen * router.scale, probabilities, logits)
+
+
+def _best(
+    router: Router, weights: Mapping[str, Array], logits: Array, scores: Array, top_k: int
+) -> Array:
     # Logits are in the same order as scores, but do not become equal when those saturate.
     limits_groups = router.top_groups != router.num_groups
-    merits = scores if router.selection_bias or limits_groups else logits
+    needs_scores = (router.selection_bias or limits_groups) and not router.selects_by_logits
+    merits = scores if needs_scores else logits
     if router.selection_bias:
         merits += weights["selection_bias"].astype(jnp.float32)[None]
     merits = lax.stop_gradient(merits)
     if limits_groups:
         merits = _within_best_groups(router, merits)
-    expert_ids = name_route(lax.top_k(merits, top_k)[1])
-
-    chosen = jnp.take_along_axis(scores, expert_ids, 1, mode="promise_in_bounds")
-    chosen = _normalized(chosen) if normalize else chosen
-    probabilities = scores if router.score == "softmax" else _normalized(scores)
-    return Choices(expert_ids, chosen * router.scale, probabilities, logits)
+    return lax.top_k(merits, top_k)[1]
 
 
 def checked_choices(result: Any, tokens: tuple[int, ...], top_k: int, experts: int) -> Choices:
@@ -142,27 +188,25 @@ def checked_choices(result: Any, tokens: tuple[int, ...], top_k: int, experts: i
 def _within_best_groups(router: Router, merits: Array) -> Array:
     size = merits.shape[1] // router.num_groups
     by_group = merits.reshape(len(merits), router.num_groups, size)
-    group_merits = lax.top_k(by_group, min(2, size))[0].sum(2)
+    group_merits = lax.top_k(by_group, min(router.scores_per_group, size))[0].sum(2)
     best = lax.top_k(group_merits, router.top_groups or router.num_groups)[1]
     is_best = jax.nn.one_hot(best, router.num_groups, dtype=bool).any(1)
     return jnp.where(is_best[..., None], by_group, -jnp.inf).reshape(merits.shape)
 
 
-@jax.custom_jvp
-def _normalized(scores: Array) -> Array:
-    return scores / _total(scores)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalized(epsilon: float, scores: Array) -> Array:
+    return scores / (scores.sum(1, keepdims=True) + epsilon)
 
 
 @_normalized.defjvp
-def _normalized_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _normalized_jvp(
+    epsilon: float, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
     """JAX's own rule for a quotient squares the total, which underflows for small sigmoids."""
     (scores,), (changes,) = primals, tangents
-    shares = _normalized(scores)
-    return shares, (changes - shares * changes.sum(1, keepdims=True)) / _total(scores)
-
-
-def _total(scores: Array) -> Array:
-    return scores.sum(1, keepdims=True) + 1e-20  # As in transformers: sigmoids can all underflow.
+    shares, total = _normalized(epsilon, scores), scores.sum(1, keepdims=True) + epsilon
+    return shares, (changes - shares * changes.sum(1, keepdims=True)) / total
 
 
 def _product(tokens: Array, matrix: Array, precision: lax.Precision | None = None) -> Array:

@@ -8,6 +8,11 @@ EXPERTS, FSDP, TENSOR = "group", "fsdp_axes", "tensor_axis"
 # The letters of dimensions, and the arguments that give their sizes.
 SIZE_NAMES = {
     "E": "num_experts",
+    "P": "num_experts, rounded up to a multiple of the ranks",
+    "C": "num_experts plus the router's identity_experts",
+    "K": "top_k",
+    "V": "the router's vocab_size",
+    "A": "the rank of LoRA",
     "H": "hidden_size",
     "F": "intermediate_size",
     "W": "latent_size",

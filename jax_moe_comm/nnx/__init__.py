@@ -7,13 +7,16 @@ except ModuleNotFoundError as error:
     raise
 
 from jax_moe_comm._layer.statistics import Details, Stats
-from jax_moe_comm._parts.experts import ClampedSwiGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm._parts.experts import ClampedSwiGLU, GeGLU, SharedExperts, SquaredReLU, SwiGLU
+from jax_moe_comm._parts.lora import LoRA
 from jax_moe_comm._parts.routers import Router
 from jax_moe_comm.nnx._module import MoE
 
 __all__ = [
     "ClampedSwiGLU",
     "Details",
+    "GeGLU",
+    "LoRA",
     "MoE",
     "Router",
     "SharedExperts",

@@ -15,7 +15,8 @@ from jax_moe_comm._group import Group
 from jax_moe_comm._layer.layer import Layer, RouterFunction, Sharding, open_pretrained
 from jax_moe_comm._layer.local_experts import GroupedMatmul
 from jax_moe_comm._layer.statistics import Details, Stats
-from jax_moe_comm._parts.experts import ExpertKind, SharedExperts, SwiGLU
+from jax_moe_comm._parts.experts import KINDS_LISTED, ExpertKind, SharedExperts, SwiGLU
+from jax_moe_comm._parts.lora import LoRA
 from jax_moe_comm._parts.routers import Router
 
 Array = jax.Array
@@ -63,15 +64,13 @@ class MoE(nnx.Module):
         grouped_matmul: GroupedMatmul | None = None,
         wire: str | None = None,
         chunks: int = 1,
+        lora: LoRA | None = None,
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}")
         if not isinstance(experts, ExpertKind | nnx.Module):
-            raise TypeError(
-                "experts must be SwiGLU(), ClampedSwiGLU(), SquaredReLU() or an nnx.Module, but "
-                f"got {experts!r}"
-            )
+            raise TypeError(f"experts must be {KINDS_LISTED} or an nnx.Module, but got {experts!r}")
         layer = Layer(
             group,
             hidden_size,
@@ -90,6 +89,7 @@ class MoE(nnx.Module):
             grouped_matmul=grouped_matmul,
             wire=wire,
             chunks=chunks,
+            lora=lora,
             param_dtype=param_dtype,
         )
         # A user's modules are attributes, where Flax finds their state. `_bound` hands them back.
@@ -118,19 +118,28 @@ class MoE(nnx.Module):
     def from_pretrained(
         cls, group: Group, path: str | os.PathLike[str], *, layer: int, **options: Any
     ) -> Self:
-        """Loads the MoE block of one decoder layer, as `Layer.from_pretrained` does."""
-        options.pop("rngs", None)  # Nothing is drawn.
+        """Loads the MoE block of one decoder layer, as `Layer.from_pretrained` does.
+
+        Only adapters are drawn, from `rngs` if that is among the options.
+        """
+        rngs = options.pop("rngs", None)
         block = open_pretrained(path, layer, options)
         module = nnx.eval_shape(lambda: cls(group, rngs=nnx.Rngs(0), **block.arguments))
         if not module._layer._definition.router:
             module.router = options["router"]
-        for name, array in module._layer._read(block).items():
+        key = rngs.params() if rngs is not None and options.get("lora") else jax.random.key(layer)
+        for name, array in module._layer._read(block, key).items():
             getattr(module, name).set_value(array)
         return module
 
     @overload
     def __call__(
-        self, x: Array, mask: Array | None = None, *, out_sharding: Sharding = None
+        self,
+        x: Array,
+        mask: Array | None = None,
+        *,
+        expert_ids: Array | None = None,
+        out_sharding: Sharding = None,
     ) -> tuple[Array, Stats]: ...
 
     @overload
@@ -139,6 +148,7 @@ class MoE(nnx.Module):
         x: Array,
         mask: Array | None = None,
         *,
+        expert_ids: Array | None = None,
         out_sharding: Sharding = None,
         return_details: Literal[True],
     ) -> tuple[Array, Stats, Details]: ...
@@ -148,13 +158,14 @@ class MoE(nnx.Module):
         x: Array,
         mask: Array | None = None,
         *,
+        expert_ids: Array | None = None,
         out_sharding: Sharding = None,
         return_details: bool = False,
     ) -> tuple[Any, ...]:
         """Runs each token of `x` through its experts, as `Layer.__call__` does."""
         layer, arrays = self._bound()
         options: Any = {"out_sharding": out_sharding, "return_details": return_details}
-        return layer(arrays, {}, x, mask, **options)
+        return layer(arrays, {}, x, mask, expert_ids=expert_ids, **options)
 
     def update_selection_bias(self, expert_load: Array, rate: ArrayLike = 1e-3) -> None:
         """Does what `Layer.update_selection_bias` does, in place."""

@@ -11,7 +11,7 @@ from flax import nnx
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors.numpy import save_file
 
-from jax_moe_comm._checkpoints import loading
+from jax_moe_comm._checkpoints import files
 from jax_moe_comm.nnx import MoE, Router
 
 from cases import assert_same, draw
@@ -74,12 +74,14 @@ def assert_loads(path, weights, **options):
 
 def write(folder, config, tensors, file_of=None):
     (folder / "config.json").write_text(json.dumps(config))
-    files = {name: file_of(name) if file_of else "model.safetensors" for name in tensors}
-    for file in set(files.values()):
-        own = {name: np.ascontiguousarray(tensors[name]) for name in files if files[name] == file}
+    by_tensor = {name: file_of(name) if file_of else "model.safetensors" for name in tensors}
+    for file in set(by_tensor.values()):
+        own = {
+            name: np.ascontiguousarray(tensors[name]) for name in tensors if by_tensor[name] == file
+        }
         save_file(own, folder / file, metadata={"format": "pt"})
     if file_of:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": by_tensor}))
     return folder
 
 
@@ -129,7 +131,7 @@ def test_a_repository_gives_only_the_files_of_the_layer(tmp_path, monkeypatch, c
         return str(tmp_path / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(loading, "_SECONDS_BEFORE_PROGRESS_SHOWS", 0)
+    monkeypatch.setattr(files, "_SECONDS_BEFORE_PROGRESS_SHOWS", 0)
     layer = MoE.from_pretrained(cpu_group(), "some/model", layer=1)
     jax.tree.map(assert_same, values_of(layer), weights)
     assert fetched == ["config.json", "model.safetensors.index.json", "layer1"]
@@ -218,7 +220,9 @@ UP = f"{BLOCK}experts.0.up_proj.weight"
         ({}, {UP: None}, {}, f"has no tensor {UP}$"),
         ({}, {f"{BLOCK}gate.weight": None}, {}, f"has no tensor {BLOCK}gate.weight or"),
         ({}, {UP: np.ones((3, 5))}, {}, rf"{UP} must have shape \(32, 64\) .* has \(3, 5\)"),
-        ({}, {UP: np.ones((32, 64), np.int8)}, {}, f"{UP} must have one of the dtypes"),
+        ({}, {UP: np.ones((32, 64), np.int16)}, {}, f"{UP} must have one of the dtypes"),
+        ({}, {UP: np.ones((32, 64), np.int32)}, {}, f"{UP} must have a float dtype"),
+        ({}, {UP: np.ones((32, 64), np.int8)}, {}, f"{UP} is quantised in another format"),
         ({}, {UP: np.ones((32, 64), np.uint8)}, {}, f"{UP} is quantised in another format"),
         (
             {"quantization_config": {"quant_method": "other"}},
@@ -239,7 +243,7 @@ UP = f"{BLOCK}experts.0.up_proj.weight"
             f"{UP}_scale; it is quantised by 'other'",
         ),
         ({"num_experts": None}, {}, {}, "config.json has no num_local_experts or num_experts"),
-        ({"hidden_act": "gelu"}, {}, {}, "config.json has hidden_act='gelu'"),
+        ({"hidden_act": "mish"}, {}, {}, "config.json has hidden_act='mish'"),
         ({"mlp_bias": True}, {}, {}, "config.json has mlp_bias=True"),
         ({}, {}, {"router": Router(logit_bias=True)}, "for the weight 'router_bias'"),
         ({}, {}, {"experts": OneMatrix([1])}, "cannot fill experts of your own"),

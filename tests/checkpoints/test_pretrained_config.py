@@ -54,7 +54,7 @@ def test_nulls_for_the_groups_mean_no_groups(tmp_path):
     ("config", "key", "value"),
     [
         (QWEN | {"model_type": "mixtral"}, "router_jitter_noise", 0.02),
-        (QWEN | {"mlp_hidden_act": "silu"}, "hidden_act", "gelu"),
+        (QWEN | {"mlp_hidden_act": "silu"}, "hidden_act", "mish"),
         (QWEN | {"model_type": "gpt_oss", "num_experts_per_tok": None}, "experts_per_token", 2),
         (QWEN | FP8, "swiglu_limit", 7.0),
         (QWEN | FP8, "swiglu_alpha", 1.702),
@@ -88,7 +88,7 @@ def test_what_cannot_be_obeyed_is_named(tmp_path, config, key, value):
         (QWEN, "intermediate_size", "intermediate_size", INNER),
         (DEEPSEEK, "n_shared_experts", "shared_experts", SharedExperts(INNER)),
         (DEEPSEEK, "n_group", "router", Router(score="sigmoid", selection_bias=True)),
-        (QWEN | {"hidden_act": "gelu"}, None, "experts", SwiGLU()),
+        (QWEN | {"hidden_act": "mish"}, None, "experts", SwiGLU()),
         (QWEN | {"model_type": "mixtral", "router_jitter_noise": 0.02}, None, "router", Router()),
     ],
 )

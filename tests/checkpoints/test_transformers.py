@@ -1,24 +1,26 @@
-"""Each model type gives the output and the gradients of its block in transformers."""
+"""Whole models of transformers: unusual configs, what it opens, its loss and its formats."""
 
-import functools
 import json
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from flax import nnx
 
-from jax_moe_comm.nnx import MoE
+import jax_moe_comm as moe
+from jax_moe_comm.nnx import LoRA, MoE
 
 from cases import assert_close, assert_same, draw
 from test_nnx import cpu_group, quick_jit
 from test_nnx_meshes import values_of
-from test_pretrained import BLOCK, mxfp4_checkpoint
+from test_pretrained import BLOCK, load, mxfp4_checkpoint, qwen_checkpoint, write
+from test_pretrained import QWEN as QWEN_CONFIG
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5")
 
-HIDDEN = 32
+HIDDEN, E8M0 = 32, ml_dtypes.float8_e8m0fnu
 COMMON = {
     "vocab_size": 16,
     "hidden_size": HIDDEN,
@@ -53,49 +55,37 @@ def first(result):
     return result[0] if isinstance(result, tuple) else result
 
 
+def block_of(model):
+    children = dict(model.model.layers[1].named_children())
+    (name,) = children.keys() & {"mlp", "block_sparse_moe", "feed_forward", "mixer"}
+    return children[name]
+
+
 def model_and_block(rng, config):
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    children = dict(model.model.layers[1].named_children())
-    (block,) = (
-        children[n] for n in children.keys() & {"mlp", "block_sparse_moe", "feed_forward", "mixer"}
-    )
+    block = block_of(model)
     drawn = {name: draw(rng, value.shape) / 4 for name, value in block.state_dict().items()}
     block.load_state_dict({name: torch.tensor(value) for name, value in drawn.items()})
     return model, block
 
 
-@pytest.mark.parametrize("model_type", CONFIGS)
-def test_it_matches_transformers(model_type, tmp_path):
+@pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_next", "gpt_oss"])
+def test_transformers_opens_what_was_saved(model_type, tmp_path):
     rng = np.random.default_rng(110)
     config = transformers.AutoConfig.for_model(model_type, **COMMON | CONFIGS[model_type])
-    model, block = model_and_block(rng, config)
+    model_and_block(rng, config)[0].save_pretrained(tmp_path / "source", max_shard_size="20KB")
+    layer = MoE.from_pretrained(cpu_group(), tmp_path / "source", layer=1, lora=LoRA(2, alpha=1))
+    nnx.update(layer, jax.tree.map(lambda a: draw(rng, a.shape) / 4, nnx.state(layer, nnx.Param)))
+    norm, x = draw(rng, (HIDDEN,)), draw(rng, (1, 8, HIDDEN))
+    options = {"source": tmp_path / "source", "tensors": {"model.norm.weight": norm}}
+    moe.save_pretrained(tmp_path / "tuned", {1: layer}, **options)
 
-    def saved_and_loaded(name, **options):
-        model.save_pretrained(tmp_path / name, **options)
-        return MoE.from_pretrained(cpu_group(), tmp_path / name, layer=1, data_axes="data")
-
-    layer = saved_and_loaded("as on the hub", max_shard_size="20KB")
-    fused = saved_and_loaded("fused", save_original_format=False)
-    jax.tree.map(assert_same, values_of(fused), values_of(layer))
-
-    x, cotangent = draw(rng, (2, 1, 23, HIDDEN))
-    their_x = torch.tensor(x, requires_grad=True)
-    their_y = first(block(their_x)).reshape(x.shape)
-    their_y.backward(torch.tensor(cotangent))
-
-    @quick_jit
-    def ours(layer):
-        y, pull_back = jax.vjp(lambda layer, x: layer(x)[0], layer, x)
-        return y, *pull_back(cotangent)
-
-    y, d_layer, d_x = jax.device_get(ours(layer))
-    check = functools.partial(assert_close, tolerance=1e-4)
-    jax.tree.map(check, (y, d_x), (their_y.detach().numpy(), their_x.grad.numpy()))
-    # The output has shown that loading is right, so it can bring their gradients into our layout.
-    for parameter in block.parameters():
-        parameter.data = parameter.grad
-    expected = nnx.state(saved_and_loaded("gradients"), nnx.Param)
-    jax.tree.map(check, nnx.state(d_layer, nnx.Param), jax.device_get(expected))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "tuned", experts_implementation="eager"
+    )
+    theirs = first(block_of(model)(torch.tensor(x))).detach().numpy()
+    assert_close(np.asarray(quick_jit(lambda: layer(x)[0])()), theirs, tolerance=1e-4)
+    assert_same(model.model.norm.weight.detach().numpy(), norm)
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
@@ -140,3 +130,19 @@ def test_mxfp4_is_decoded_as_they_do(tmp_path):
     packed = (torch.tensor(tensors[f"{BLOCK}experts.down_proj_{n}"]) for n in ("blocks", "scales"))
     theirs = convert_moe_packed_tensors(*packed, dtype=torch.float32).numpy()
     assert_same(values_of(MoE.from_pretrained(cpu_group(), tmp_path, layer=1))["down"], theirs)
+
+
+def test_the_formats_of_deepseek_v4_are_decoded_as_they_do(tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    rng, (_, tensors) = np.random.default_rng(115), qwen_checkpoint()
+    up, down = (f"{BLOCK}experts.0.{name}_proj." for name in ("up", "down"))
+    packed, exponents = rng.integers(-128, 128, (32, 32), np.int8), rng.integers(120, 130, (32, 2))
+    tensors[f"{up}weight"], tensors[f"{up}scale"] = packed, np.exp2(exponents - 127.0).astype(E8M0)
+    tensors[f"{down}weight"] = np.full((64, 32), 3, ml_dtypes.float8_e4m3fn)
+    tensors[f"{down}scale"] = np.full((1, 1), 0.25, E8M0)
+    loaded = values_of(load(write(tmp_path, QWEN_CONFIG, tensors)))
+    scales = torch.tensor(tensors[f"{up}scale"].astype(np.float32))
+    theirs = Fp8Dequantize(None)._dequantize_one(torch.tensor(packed), scales, torch.float32)
+    assert_same(loaded["up"][0], theirs.numpy().T)
+    assert (loaded["down"][0] == 0.75).all()

@@ -173,7 +173,7 @@ def test_with_all_axes_manual_it_takes_blocks(axis_type, check_vma):
         call if check_vma else call_module,
         mesh=ep.mesh,
         in_specs=(specs, batch),
-        out_specs=(batch, P(), moe.Details(P(), batch)),
+        out_specs=(batch, P(), moe.Details(P(), batch, batch, batch)),
         check_vma=check_vma,
     )
     check = functools.partial(assert_close, tolerance=1e-4)

@@ -8,10 +8,21 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+import jax_moe_comm as moe
 from jax_moe_comm._matmul.groups import row_biases
-from jax_moe_comm.nnx import ClampedSwiGLU, MoE, Router, SharedExperts, SquaredReLU
+from jax_moe_comm.nnx import (
+    ClampedSwiGLU,
+    GeGLU,
+    LoRA,
+    MoE,
+    Router,
+    SharedExperts,
+    SquaredReLU,
+    SwiGLU,
+)
 
 import layer_oracle
 from cases import assert_close, draw
@@ -46,7 +57,43 @@ CASES = {
         BIASED | {"grouped_matmul": careless_ragged_dot, "fsdp_axes": "data"}
         | {"tensor_axis": "tensor"},
     ),
+    "clamps, best of a group, identity, seven experts": (
+        (1, 4, 2), False, (2, 41),
+        {"router": Router(score="sqrt_softplus", num_groups=3, top_groups=2, scores_per_group=1,
+                          identity_experts=2), "num_experts": 7, "latent_size": 6}
+        | {"experts": SwiGLU(limit=0.5), "tensor_axis": "tensor"}
+        | {"shared_experts": SharedExperts(4, scale=0.5, kind=SwiGLU(limit=1, clamps_silu=True))},
+    ),
+    "gelu, capped logits, ranks with no expert": (
+        (1, 4, 1), True, (3, 2),
+        {"router": Router(score="sigmoid", selection_bias=True, selects_by_logits=True,
+                          logit_cap=1), "experts": GeGLU(approximate=True), "num_experts": 5},
+    ),
+    "no biases, seven experts, capacity": (
+        (1, 2, 1), False, (2, 7),
+        {"experts": ClampedSwiGLU(limit=1, biases=False), "num_experts": 7}
+        | {"capacity_factor": 7 / 3},
+    ),
+    "no biases, balanced": (
+        (1, 2, 1), False, (2, 60), {"experts": ClampedSwiGLU(limit=1, biases=False)},
+    ),
+    "adapters, biases, fsdp and tensor": (
+        (2, 2, 2), True, (1, 331),
+        BIASED | {"lora": LoRA(3, alpha=2), "shared_experts": SharedExperts(4, gated=True)}
+        | {"fsdp_axes": "data", "tensor_axis": "tensor"},
+    ),
+    "adapters, one rank, chunks": (
+        (1, 1, 1), False, (3, 5), {"lora": LoRA(1), "experts": SquaredReLU(), "chunks": 2},
+    ),
+    "adapters, capacity": ((1, 2, 1), False, (2, 6), {"lora": LoRA(2), "capacity_factor": EXPERTS}),
+    "adapters, a user's matmul": (
+        (1, 2, 1), False, (2, 6), {"lora": LoRA(2), "grouped_matmul": careless_ragged_dot},
+    ),
 }  # fmt: skip
+
+
+def abstract_group(ranks):
+    return moe.Group(AbstractMesh((ranks,), ("ep",)), "ep", transport="xla")
 
 
 def abstract_layer(ep, **options):
@@ -60,7 +107,7 @@ def test_it_matches_a_dense_layer(rig, name):
     mesh_shape, explicit, shape, options = CASES[name]
     rng, options = np.random.default_rng(80), {"top_k": 3} | options
     parts = {key: value for key, value in options.items() if "_ax" not in key}
-    weights = layer_oracle.draw_like(rng, abstract_layer(cpu_group(), **parts))
+    weights = layer_oracle.draw_like(rng, abstract_layer(abstract_group(mesh_shape[1]), **parts))
     x, cotangent = draw(rng, (2, *shape, HIDDEN))
     mask = rng.random(shape) < 0.9
 
@@ -87,7 +134,11 @@ def test_it_matches_a_dense_layer(rig, name):
     results = y[mask], stats.balance_loss, details.z_loss
     jax.tree.map(assert_close, results, dense(np, weights=weights, x=x[mask]))
     np.testing.assert_array_equal(stats.expert_load, chosen.sum(0))
-    assert (stats.dropped, details.rank_rows.sum()) == (0, chosen.sum())
+    rows = chosen[:, : options.get("num_experts", EXPERTS)].sum()
+    assert (stats.dropped, details.rank_rows.sum()) == (0, rows)
+    assert np.sort(details.expert_ids[mask]).ravel().tolist() == chosen.nonzero()[1].tolist()
+    assert (details.expert_ids[~mask] == -1).all() and not details.probabilities[~mask].any()
+    assert_close(details.probabilities[mask], layer_oracle.probabilities(weights, x[mask], **parts))
     assert not y[~mask].any() and not d_x[~mask].any()
 
     def dense_objective(weights, x):

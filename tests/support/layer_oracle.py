@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_moe_comm.nnx import ClampedSwiGLU, Router, SquaredReLU, SwiGLU
+from jax_moe_comm.nnx import ClampedSwiGLU, GeGLU, Router, SharedExperts, SquaredReLU, SwiGLU
 
 
 def _sigmoid(xp, x):
@@ -16,18 +16,29 @@ def _sigmoid(xp, x):
 
 def _scores(xp, router, weights, x):
     logits = x @ weights["router"] + weights.get("router_bias", xp.zeros(1, x.dtype))[None]
+    if router.logit_cap:
+        logits = router.logit_cap * xp.tanh(logits / router.logit_cap)
+    if router.score == "sqrt_softplus":
+        return logits, xp.log1p(xp.exp(logits)) ** 0.5
     if router.score == "sigmoid":
         return logits, _sigmoid(xp, logits)
     return logits, xp.exp(logits) / xp.exp(logits).sum(1, keepdims=True)
 
 
+def probabilities(weights, x, router=Router(), **_):  # noqa: B008
+    scores = _scores(np, router, weights, x)[1]
+    return scores / scores.sum(1, keepdims=True)
+
+
 def choose(weights, x, top_k, router=Router(), **_):  # noqa: B008
     """A flag for each token and expert."""
     chosen = np.zeros((len(x), weights["router"].shape[1]), bool)
-    all_merits = _scores(np, router, weights, x)[1] + weights.get("selection_bias", 0)
+    logits, scores = _scores(np, router, weights, x)
+    all_merits = (logits if router.selects_by_logits else scores) + weights.get("selection_bias", 0)
+    best = slice(-router.scores_per_group, None)
     for flags, merits in zip(chosen, all_merits, strict=True):
         groups = np.arange(len(merits)).reshape(router.num_groups, -1).tolist()
-        groups.sort(key=lambda group, merits=merits: -np.sort(merits[group])[-2:].sum())
+        groups.sort(key=lambda group, merits=merits: -np.sort(merits[group])[best].sum())
         allowed = np.ravel(groups[: router.top_groups])
         flags[allowed[np.argsort(-merits[allowed])[:top_k]]] = True
     return chosen
@@ -43,7 +54,13 @@ def expert(xp, kind, weights, x):
     if isinstance(kind, ClampedSwiGLU):
         gate, up = xp.minimum(gate, kind.limit), xp.clip(up, -kind.limit, kind.limit)
         return linear("down", gate * _sigmoid(xp, kind.alpha * gate) * (up + 1))
-    return linear("down", gate * _sigmoid(xp, gate) * up)
+    if isinstance(kind, GeGLU):
+        assert kind.approximate
+        factor = (1 + xp.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
+        return linear("down", gate * factor * up)
+    limit = kind.limit or np.inf
+    gate = gate if kind.clamps_silu else xp.minimum(gate, limit)
+    return linear("down", xp.minimum(gate * _sigmoid(xp, gate), limit) * xp.clip(up, -limit, limit))
 
 
 def routed(xp, kind, weights, x, ids, factors, weight_inputs):
@@ -60,13 +77,28 @@ def routed(xp, kind, weights, x, ids, factors, weight_inputs):
     return y
 
 
-def dense(xp, chosen, weights, x, router=Router(), experts=SwiGLU(), normalize_top_k=True, **_):  # noqa: B008
+def merged(weights, lora):
+    """The matrices with their adapters added."""
+    return {
+        name: matrix
+        + lora.alpha / lora.rank * weights[f"{name}_lora_a"] @ weights[f"{name}_lora_b"]
+        if f"{name}_lora_a" in weights
+        else matrix
+        for name, matrix in weights.items()
+        if "_lora_" not in name
+    }
+
+
+def dense(xp, chosen, weights, x, router=Router(), experts=SwiGLU(), normalize_top_k=True, **parts):  # noqa: B008
     """Returns the output, the balance loss and the z-loss of tokens `[T, H]`."""
+    weights, columns = merged(weights, parts.get("lora")), chosen.shape[1]
     logits, scores = _scores(xp, router, weights, x)
     factors = xp.where(chosen, scores, 0)
     factors = router.scale * factors / (factors.sum(1, keepdims=True) if normalize_top_k else 1)
     rows, y = x @ weights["latent_in"] if "latent_in" in weights else x, 0
-    for e in range(chosen.shape[1]):
+    for e in range(columns - router.identity_experts, columns):
+        y += factors[:, [e]] * rows
+    for e in range(columns - router.identity_experts):
         own = {name: w[e] for name, w in weights.items() if name.startswith(("gate", "up", "down"))}
         if router.weight_inputs:
             y += xp.where(chosen[:, [e]], expert(xp, experts, own, rows * factors[:, [e]]), 0)
@@ -75,7 +107,8 @@ def dense(xp, chosen, weights, x, router=Router(), experts=SwiGLU(), normalize_t
     y = y @ weights["latent_out"] if "latent_out" in weights else y
     if shared := {name[7:]: w for name, w in weights.items() if name.startswith("shared_")}:
         factor = _sigmoid(xp, x @ shared["router"]) if "router" in shared else 1
-        y += factor * expert(xp, experts, shared, x)
+        part = parts.get("shared_experts", SharedExperts(1))
+        y += part.scale * factor * expert(xp, part.kind or experts, shared, x)
     shares = (chosen.sum(0) / chosen.sum()).astype(x.dtype)
     balance_loss = len(shares) * shares @ (scores / scores.sum(1, keepdims=True)).mean(0)
     return y, balance_loss, (xp.log(xp.exp(logits).sum(1)) ** 2).mean()

@@ -1,0 +1,43 @@
+"""The experts as grouped matmuls with JAX between them, for what the fused kernels do not have.
+
+That is adapters and some activations. JAX differentiates it, so frozen arrays cost no gradient.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jax_moe_comm._experts import regroup
+from jax_moe_comm._experts.portable import Portable
+from jax_moe_comm._experts.steps import Settings, Sorted
+from jax_moe_comm._matmul.groups import row_biases
+from jax_moe_comm._ops.names import name_hidden
+from jax_moe_comm._parts import experts, lora
+from jax_moe_comm._plan import sum_dtype
+
+Array = jax.Array
+
+
+def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -> Array:
+    """`arrays` is as in `passes.py`, and an adapter has a row for each slot, like a bias."""
+    steps, dtype = Portable(settings), settings.dtype
+    # With the weights on the inputs of `down`, their gradient does not need that matmul's result.
+    factors = regroup.choices_to_rows(rows, arrays["weights"])[:, None]
+
+    def multiply(inputs: Array, names: Sequence[str]) -> list[Array]:
+        if names[0] in ("down", "down" + lora.A):
+            inputs = factors * inputs
+        members = [[arrays[name]] if lora.is_adapter(name) else arrays[name] for name in names]
+        return steps.projections(rows, inputs.astype(dtype), members, [])
+
+    def bias(name: str) -> Array:
+        biases = row_biases(arrays[name], rows.group_sizes, settings.rows)
+        return (factors * biases.astype(factors.dtype)).astype(dtype) if "down" in name else biases
+
+    def mark(products: list[Array]) -> list[Array]:
+        return [product.astype(sum_dtype(dtype)) for product in name_hidden(products)]
+
+    inputs = regroup.tokens_to_rows(rows, arrays["x"])
+    terms = experts.apply(settings.kind, multiply, bias, inputs, lora.has_adapters(arrays), mark)
+    return regroup.rows_to_tokens(rows, terms)
