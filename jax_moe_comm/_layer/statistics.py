@@ -1,7 +1,7 @@
 """What a call of the layer reports about its routing."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +53,9 @@ class Details:
 
     z_loss: Array | None
     rank_rows: Array
-    expert_ids: Array
-    probabilities: Array
+    # A call always gives these. The defaults serve what release 0.1.0 stored without them.
+    expert_ids: Any = None
+    probabilities: Any = None
 
 
 jax.export.register_pytree_node_serialization(

@@ -49,7 +49,7 @@ _BY_TYPE = {
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["sparse"] * LAYERS},
     "dots3_note": {f"{n}_config": {"adapter_out_dim": HIDDEN} for n in ("vision", "audio")},
-    "glm5_next_text": {"index_num_heads": 1},
+    "kolibri1_1": {"index_num_heads": 1},
     "hunyuan_v1_moe": {"head_dim": 16},
     "lfm2_moe": {"layer_types": ["conv"] * LAYERS},
     "qwen4_exp_text": {"layer_types": ["linear_attention"] * LAYERS},

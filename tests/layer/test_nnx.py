@@ -161,7 +161,7 @@ def test_it_traces_on_explicit_and_mixed_meshes(types, data_axes):
     [
         ({"hidden_size": 0}, ValueError, "hidden_size must be at least 1"),
         ({"intermediate_size": 2.0}, TypeError, "intermediate_size must be a Python integer"),
-        ({"num_experts": 7}, ValueError, "multiple of the group's 2 ranks"),
+        ({"num_experts": 0}, ValueError, "num_experts must be from 1 to 4096"),
         ({"top_k": 9}, ValueError, "top_k must be from 1 to 8"),
         ({"rngs": 0}, TypeError, "rngs must be an nnx.Rngs"),
         ({"data_axes": "ep"}, ValueError, "data_axes must be distinct mesh axes outside"),

@@ -80,3 +80,12 @@ def test_what_is_wrong_is_named(options, ids, message):
     layer = make_layer(cpu_group(), **options)
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(lambda: layer(*layer.init(jax.random.key(0)), X, expert_ids=ids))
+
+
+def test_unused_rows_take_no_share_of_the_capacity():
+    """Each of 5 experts has room for a fifth of the choices, although there are 8 rows."""
+    ep = moe.Group(jax.make_mesh((4,), ("ep",)), "ep")
+    layer = make_layer(ep, num_experts=5, top_k=1, normalize_top_k=False, capacity_factor=1)
+    x, ids = np.ones((160, HIDDEN), np.float32), np.full((160, 1), 4)
+    stats = layer(*layer.init(jax.random.key(0)), x, expert_ids=ids)[1]
+    assert (stats.expert_load.tolist(), stats.dropped) == ([0, 0, 0, 0, 160], 128)

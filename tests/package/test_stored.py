@@ -145,7 +145,8 @@ def test_a_stored_layer_with_every_part_gives_the_same_results(ep, name):
         module = module.with_plan(np.arange(6) % 4)
     assert jax.tree.structure(nnx.state(module)) == jax.tree.structure(old[name]["state"])
     restored = nnx.merge(nnx.graphdef(module), old[name]["state"])
-    results = jax.device_get(restored(old["x"], return_details=True))
+    y, stats, details = jax.device_get(restored(old["x"], return_details=True))
+    results = y, stats, moe.Details(details.z_loss, details.rank_rows)
     jax.tree.map(assert_close, results, old[name]["results"])
 
 
