@@ -125,6 +125,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--tokens", type=int, default=24, help="the most to generate")
+    parser.add_argument("--quantization", choices=["fp8"], help="report what it changes")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)  # They are used only if there is no accelerator.
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -135,7 +136,8 @@ def main() -> int:
 
     with moe.Group(Mesh(np.array(jax.devices()), ("ep",)), "ep") as ep:
         print(f"{ep.size} ranks, transport: {', '.join(ep.transports)}, {len(prompt)} tokens")
-        model = Granite(ep, folder, transformers.AutoConfig.from_pretrained(folder))
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = Granite(ep, folder, config, quantization=options.quantization)
         tokens, logits = generate(model, prompt, options.tokens)
         ep.check()
     del model
@@ -148,6 +150,11 @@ def main() -> int:
     error = abs(logits - expected).max() / abs(expected).max()
     same_tokens = expected[len(prompt) - 1 :].argmax(1).tolist() == tokens[len(prompt) :]
     print(f"largest error of a logit: {error:.1e} of the largest; the same tokens: {same_tokens}")
+    if options.quantization:
+        change = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
+        agreement = (logits.argmax(1) == expected.argmax(1)).mean()
+        print(f"relative error of all logits: {change:.1e}; the same best token: {agreement:.1%}")
+        return 0
     matches = same_tokens and error < TOLERANCE
     print("It matches transformers." if matches else "It does NOT match transformers.")
     return 0 if matches else 1

@@ -3,7 +3,11 @@
 import ml_dtypes
 import numpy as np
 
+from jax_moe_comm._base.constants import FP8_BLOCK
+
 Block = tuple[int, ...]
+
+SQUARE = FP8_BLOCK, FP8_BLOCK  # The block of a layer's own fp8 experts.
 
 
 def grid(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
@@ -11,8 +15,22 @@ def grid(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     return *shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], block, strict=True))
 
 
-def dequantize(codes: np.ndarray, scales: np.ndarray, block: Block) -> np.ndarray:
-    return codes.astype(np.float32) * _for_each_value(_widened(scales, codes, block), codes, block)
+def dequantize(codes: np.ndarray, scales: np.ndarray, block: Block = SQUARE) -> np.ndarray:
+    return codes.astype(np.float32) * scale_of_each(codes, scales, block)
+
+
+def scale_of_each(codes: np.ndarray, scales: np.ndarray, block: Block = SQUARE) -> np.ndarray:
+    """An array like `codes`, in float32."""
+    widened = _as_floats(scales).reshape(grid(codes.shape, block)).astype(np.float32)
+    return _for_each_value(widened, codes, block)
+
+
+def quantize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in e4m3, and float32 scales for square blocks."""
+    codes = np.zeros(values.shape, ml_dtypes.float8_e4m3fn)
+    scales = np.ones(grid(values.shape, SQUARE), np.float32)
+    update(codes, scales, SQUARE, values.astype(np.float32), powers_of_two=False)
+    return codes, scales
 
 
 def update(
@@ -35,10 +53,6 @@ def update(
 
 def _as_floats(scales: np.ndarray) -> np.ndarray:
     return scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales
-
-
-def _widened(scales: np.ndarray, codes: np.ndarray, block: Block) -> np.ndarray:
-    return _as_floats(scales).reshape(grid(codes.shape, block)).astype(np.float32)
 
 
 def _for_each_value(by_block: np.ndarray, codes: np.ndarray, block: Block) -> np.ndarray:

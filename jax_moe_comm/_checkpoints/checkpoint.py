@@ -142,6 +142,12 @@ class Checkpoint:
             )
         return Tensor(values.shape, values.dtype, values.__getitem__)
 
+    def codes_and_scales(self, name: str, index: Any) -> tuple[np.ndarray, np.ndarray]:
+        """For a tensor in block-fp8: what `read` would multiply, with a scale for each code."""
+        tensor, values = self.tensor(name), self._values(name)
+        scales = self._values(tensor.scales).reshape(block_fp8.grid(values.shape, tensor.block))
+        return values[index], block_fp8.scale_of_each(values[index], scales[index], tensor.block)
+
     def check_index_is_complete(self, prefixes: tuple[str, ...]) -> None:
         """An index can hide a tensor. That shows only in the files that were opened anyway."""
         for file, tensors in self._opened.items():

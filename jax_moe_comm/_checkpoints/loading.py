@@ -10,6 +10,7 @@ from jax_moe_comm._checkpoints.block import Block
 from jax_moe_comm._checkpoints.checkpoint import Checkpoint
 from jax_moe_comm._checkpoints.files import progress_bar
 from jax_moe_comm._checkpoints.reader import Reader
+from jax_moe_comm._parts.quantization import SCALES
 from jax_moe_comm._parts.routers import ROUTING_WEIGHTS
 from jax_moe_comm._parts.weights import Table
 
@@ -30,15 +31,18 @@ class PretrainedBlock:
     def read(
         self, table: Table, sizes: Mapping[str, int], wanted: Mapping[str, Any]
     ) -> dict[str, jax.Array]:
-        """`wanted` has the shape, the dtype and the sharding of each weight of the table."""
-        weights, arrays = self._block.weights(table, sizes, self._options), {}
-        readers = {name: Reader(weight, wanted[name].shape) for name, weight in weights.items()}
-        reads = sum(reader.count_reads(wanted[name].sharding) for name, reader in readers.items())
+        """`wanted` has the shape, dtype and sharding of the table's weights, and of any scales."""
+        weights = self._block.weights(table, sizes, self._options)
+        readers = {name: Reader(weight) for name, weight in weights.items()}
+        reads = sum(reader.count_reads(wanted[name]) for name, reader in readers.items())
+        arrays: dict[str, jax.Array] = {}
         with progress_bar(f"Loading layer {self._layer}", reads, "tensor") as bar:
             for name, reader in readers.items():
-                dtype = wanted[name].dtype
+                likes = {each: wanted[each] for each in (name, name + SCALES) if each in wanted}
                 if name in ROUTING_WEIGHTS:  # Rounding would send near ties to other experts.
-                    dtype = reader.exact_dtype(dtype)
-                arrays[name] = reader.to_devices(wanted[name].sharding, dtype, bar.update)
+                    likes[name] = likes[name].update(dtype=reader.exact_dtype(likes[name].dtype))
+                arrays |= zip(
+                    likes, reader.to_devices(list(likes.values()), bar.update), strict=True
+                )
         self._block.check_index_is_complete()
         return arrays

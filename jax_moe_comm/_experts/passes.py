@@ -11,7 +11,7 @@ the rank's own T tokens and a matrix only its own experts. The passes then excha
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
 from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
 from jax_moe_comm._parts.experts import ExpertKind
 from jax_moe_comm._parts.lora import has_adapters
+from jax_moe_comm._parts.quantization import is_quantized
 
 Array = jax.Array
 Arrays = dict[str, Any]
@@ -47,9 +48,9 @@ def run_experts(
     return sums(settings, rows, arrays), rows.group_sizes
 
 
-def has_fused_kernels(kind: ExpertKind, names: Iterable[str]) -> bool:
+def has_fused_kernels(kind: ExpertKind, names: Collection[str]) -> bool:
     """For experts with arrays of these names. Only then may there be a `Crossing`."""
-    return kind._in_kernels() is not None and not has_adapters(names)
+    return kind._in_kernels() is not None and not (has_adapters(names) or is_quantized(names))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,6 +1,6 @@
 """The experts as grouped matmuls with JAX between them, for what the fused kernels do not have.
 
-That is adapters and some activations. JAX differentiates it, so frozen arrays cost no gradient.
+That is adapters, fp8 and some activations. JAX differentiates it, so frozen arrays get no gradient.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,23 +11,32 @@ import jax
 from jax_moe_comm._experts import regroup
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.steps import Settings, Sorted
+from jax_moe_comm._matmul import fp8
 from jax_moe_comm._matmul.groups import row_biases
 from jax_moe_comm._ops.names import name_hidden
 from jax_moe_comm._parts import experts, lora
+from jax_moe_comm._parts.quantization import SCALES, is_quantized
 from jax_moe_comm._plan import sum_dtype
 
 Array = jax.Array
 
 
 def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -> Array:
-    """`arrays` is as in `passes.py`, and an adapter has a row for each slot, like a bias."""
+    """`arrays` is as in `passes.py`, and adapters and scales have a row for each slot."""
     steps, dtype = Portable(settings), settings.dtype
     # With the weights on the inputs of `down`, their gradient does not need that matmul's result.
     factors = regroup.choices_to_rows(rows, arrays["weights"])[:, None]
 
     def multiply(inputs: Array, names: Sequence[str]) -> list[Array]:
+        if is_quantized(arrays) and not names[0].endswith(lora.B):
+            inputs = fp8.as_quantized(inputs)
         if names[0] in ("down", "down" + lora.A):
-            inputs = factors * inputs
+            inputs = factors.astype(inputs.dtype) * inputs
+        if names[0] + SCALES in arrays:
+            return [
+                fp8.multiply(inputs, arrays[n], arrays[n + SCALES], rows.group_sizes).astype(dtype)
+                for n in names
+            ]
         members = [[arrays[name]] if lora.is_adapter(name) else arrays[name] for name in names]
         return steps.projections(rows, inputs.astype(dtype), members, [])
 

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 
 from jax_moe_comm._base import checks
+from jax_moe_comm._base.constants import FP8_BLOCK
 from jax_moe_comm._layer.local_experts import ExpertFunction, GroupedMatmul
 from jax_moe_comm._layer.mesh import MeshAxes
 from jax_moe_comm._layer.routed import check_group, checked_options
 from jax_moe_comm._matmul import grouped_matmul
-from jax_moe_comm._parts import experts, lora, routers
+from jax_moe_comm._parts import experts, lora, quantization, routers
 from jax_moe_comm._parts.experts import ExpertKind, SharedExperts, SwiGLU
 from jax_moe_comm._parts.lora import LoRA
 from jax_moe_comm._parts.routers import Router
@@ -33,6 +34,7 @@ class Definition:
     wire: str | None
     chunks: int
     lora: LoRA | None
+    quantization: str | None
 
     @classmethod
     def checked(cls, group: Any, **arguments: Any) -> "Definition":
@@ -57,9 +59,15 @@ class Definition:
         matmul = arguments["grouped_matmul"]
         if matmul is not None and not callable(matmul):
             raise TypeError(f"grouped_matmul must be a function or None, but got {matmul!r}")
-        for name in ("tensor_axis", "grouped_matmul", "lora"):
+        for name in ("tensor_axis", "grouped_matmul", "lora", "quantization"):
             if not isinstance(kind, ExpertKind) and arguments[name] is not None:
                 raise ValueError(f"{name} applies to the library's experts, but these are your own")
+        if arguments["quantization"] not in (None, "fp8"):
+            raise ValueError(
+                f"quantization must be None or 'fp8', but got {arguments['quantization']!r}"
+            )
+        if arguments["quantization"] and matmul:
+            raise ValueError("fp8 experts have a matmul of their own, so leave grouped_matmul out")
         if factor is None and matmul is grouped_matmul:
             matmul = None  # The same matmul, but without copying the weights.
 
@@ -75,6 +83,7 @@ class Definition:
             wire=arguments["wire"],
             chunks=checks.integer("chunks", arguments["chunks"], 1),
             lora=arguments["lora"],
+            quantization=arguments["quantization"],
         )
         definition._check_divisible()
         return definition
@@ -103,8 +112,8 @@ class Definition:
         return (self.shared_experts and self.shared_experts.kind) or self.kind or SwiGLU()
 
     @property
-    def table(self) -> dict[str, Weight]:
-        """The layer's own arrays, by name. Those of a user's experts are not among them."""
+    def model_weights(self) -> dict[str, Weight]:
+        """Those that a checkpoint has: without adapters, a plan or quantisation."""
         has_latent = "W" in self.sizes
         table = routers.weights_of(self.router) if self.router else {}
         if self.kind:
@@ -117,8 +126,16 @@ class Definition:
         for name, weight in table.items():
             dims = weight.dims.replace("E", self.expert_rows)
             table[name] = Weight(dims, weight.roles, weight.is_trained and not self.lora)
+        return table
+
+    @property
+    def table(self) -> dict[str, Weight]:
+        """The layer's own arrays, by name. Those of a user's experts are not among them."""
+        table = self.model_weights
         if self.lora:
             table |= lora.adapters_of(table)
+        if self.quantization:
+            table = quantization.quantized(table)
         if "S" in self.sizes:
             table["slot_experts"] = Weight("S", is_trained=False)
         return table
@@ -158,6 +175,8 @@ class Definition:
                 f"{' on each device' * are_blocks}, but have {[a.shape for a in own.values()]}. "
                 "Layers that are stacked must be taken apart by scan or vmap"
             )
+        for name in table if self.quantization else ():
+            quantization.check_dtype(name, name, own[name].dtype)
         if not self.kind:
             self.check_users_experts(others, are_blocks)
         return own | others
@@ -188,10 +207,13 @@ class Definition:
         for weight in self.table.values():
             by_dim = zip(weight.dims, weight.roles, self.axes.by_dim(weight), strict=False)
             for letter, role, names in by_dim:
-                if self.sizes[letter] % (devices := self.axes.size(names)):
+                size, devices = self.sizes[letter.upper()], self.axes.size(names)
+                is_in_blocks = letter.islower() and devices > 1
+                if size % (devices * (FP8_BLOCK if is_in_blocks else 1)):
+                    blocks = f"fp8 blocks of {FP8_BLOCK} on each of " * is_in_blocks
                     raise ValueError(
-                        f"{SIZE_NAMES[letter]} must be a multiple of the {devices} devices along "
-                        f"{role}, but got {self.sizes[letter]}"
+                        f"{SIZE_NAMES[letter.upper()]} must be a multiple of {blocks}the {devices} "
+                        f"devices along {role}, but got {size}"
                     )
 
 

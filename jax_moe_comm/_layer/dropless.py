@@ -64,7 +64,8 @@ def through_experts(
     run = functools.partial(_weighting_inputs, run) if weight_inputs else run
     # With prevent_cse, a barrier keeps XLA from saving the copies after all. Where there are none,
     # it would only make one, of the weights that a scan slices.
-    copies = balances or weight_inputs or any(w.dtype != x.dtype for w in params.values())
+    dtypes = {name: local_experts.computing_dtype(name, params, x.dtype) for name in params}
+    copies = balances or weight_inputs or any(params[n].dtype != dtypes[n] for n in params)
     run = jax.checkpoint(run, policy=keeping_little(ep.size), prevent_cse=copies)
     return run(x, ids, weights, params)
 
@@ -119,7 +120,8 @@ def _weighting_outputs(
         first = lax.axis_index(ep.axis_names) * len(x)
         payload = {"origins": first + lax.iota(jnp.int32, len(x)), "weights": weights}
     dispatch = _dispatch_packed if balances and ep.size > ids.shape[1] else _dispatch_per_rank
-    tokens, slot_ids, route = dispatch(ep, payload, ids, settings.slots, wire)
+    tokens_wire = local_experts.tokens_wire(params, wire)
+    tokens, slot_ids, route = dispatch(ep, payload, ids, settings.slots, tokens_wire)
     if is_fused:
         assert spare_experts is not None
         crossing = Crossing(route._placement(), tokens.pop("origins"), spare_experts)

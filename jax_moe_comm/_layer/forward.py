@@ -14,7 +14,7 @@ from jax_moe_comm._base import sharding
 from jax_moe_comm._layer import expert_rows
 from jax_moe_comm._layer.definition import Definition
 from jax_moe_comm._layer.dropless import keeping_little
-from jax_moe_comm._layer.local_experts import WithUsersMatmul
+from jax_moe_comm._layer.local_experts import WithUsersMatmul, computing_dtype
 from jax_moe_comm._layer.mesh import MeshAxes, names_in
 from jax_moe_comm._layer.routed import routed_experts
 from jax_moe_comm._layer.statistics import Details, Stats, summarize
@@ -111,7 +111,7 @@ def _on_one_device(
     if layer.kind and not layer.grouped_matmul and layer.capacity_factor is None:
         policy = keeping_little(layer.axes.group.size) if layer.chunks == 1 else _KEEPS_NO_CHUNK
         # prevent_cse is for copies of the weights, which XLA would otherwise save after all.
-        is_rounded = stored["up"].dtype != tokens.dtype
+        is_rounded = stored["up"].dtype != computing_dtype("up", stored, tokens.dtype)
         run = jax.checkpoint(run, policy=policy, prevent_cse=is_rounded or bool(layer.axes.fsdp))
     return run(stored, tokens, is_real, given)
 
@@ -134,8 +134,9 @@ def _of_masked_tokens(
 
     routed = [name for name in stored if name not in table or table[name].is_by_expert]
     others = stored.keys() - {*routed, *routers.ROUTING_WEIGHTS, "slot_experts"}
+    dtypes = {n: computing_dtype(n, stored, dtype) if layer.kind else dtype for n in table}
     varying = {
-        name: sharding.vary_before_rounding(stored[name], axes.all, dtype)
+        name: sharding.vary_before_rounding(stored[name], axes.all, dtypes[name])
         for name in sorted({*routed, *others} & table.keys())
     }
 
@@ -145,7 +146,7 @@ def _of_masked_tokens(
         gather = functools.partial(_gathered, axes, specs[name])
         part = varying[name]
         part = part * layer.lora.scale if layer.lora and name.endswith(lora.B) else part
-        weight = _rounded_and_gathered(gather, dtype, part)
+        weight = _rounded_and_gathered(gather, dtypes[name], part)
         return _on_first_position(axes, weight) if name.endswith("down_bias") else weight
 
     def through_experts(inputs: Array, ids: Array, weights: Array) -> tuple[Array, Usage]:

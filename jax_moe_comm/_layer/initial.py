@@ -11,12 +11,16 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_moe_comm._layer.definition import Definition
-from jax_moe_comm._parts import lora
+from jax_moe_comm._matmul.fp8 import quantize_matrix
+from jax_moe_comm._parts import lora, quantization
+from jax_moe_comm._parts.weights import MATRICES
 
 Array = jax.Array
 
 
-def stored_dtype(name: str, param_dtype: Any) -> Any:
+def stored_dtype(layer: Definition, name: str, param_dtype: Any) -> Any:
+    if layer.quantization and (dtype := quantization.dtype_of(name)) is not None:
+        return dtype
     # The steps of the selection bias are too small for 16 bits.
     own = {"selection_bias": jnp.float32, "token_experts": jnp.int32}
     return jnp.dtype(own.get(name, param_dtype))
@@ -44,11 +48,14 @@ def draw(layer: Definition, dtype: Any, wanted: tuple[str, ...], key: Array) -> 
             if weight.is_by_expert and name.endswith(lora.A)
         }
         if "up" in table:
-            _, width, inner = table["up"].shape(sizes)
+            _, width, inner = layer.model_weights["up"].shape(sizes)
             gate, up, down = normal(key, (3, width, inner))
             matrices |= {"gate": gate / width**0.5, "up": up / width**0.5}
             matrices["down"] = down.T / inner**0.5
-        return {name: jnp.where(exists, matrix, 0) for name, matrix in matrices.items()}
+        matrices = {name: jnp.where(exists, matrix, 0) for name, matrix in matrices.items()}
+        for name in matrices.keys() & MATRICES if layer.quantization else ():
+            matrices[name], matrices[name + quantization.SCALES] = quantize_matrix(matrices[name].T)
+        return matrices
 
     def draw_own(key: Array) -> dict[str, Array]:
         # Each rank draws only its own experts, each from a key of its own.
@@ -56,7 +63,9 @@ def draw(layer: Definition, dtype: Any, wanted: tuple[str, ...], key: Array) -> 
         own_rows = sizes["P"] // group.size
         experts = lax.axis_index(group.axis_names) * own_rows + lax.iota(jnp.int32, own_rows)
         own_keys = expert_keys[jnp.minimum(experts, sizes["E"] - 1)]
-        matrices, values = jax.vmap(draw_expert)(own_keys, experts < sizes["E"]), {}
+        # One at a time, experts in fp8 need no room for wide copies of all.
+        operands, batch = (own_keys, experts < sizes["E"]), None if layer.quantization else own_rows
+        matrices, values = lax.map(lambda each: draw_expert(*each), operands, batch_size=batch), {}
         for name, weight in table.items():
             shape = weight.shape(sizes)
             block = [
@@ -66,7 +75,7 @@ def draw(layer: Definition, dtype: Any, wanted: tuple[str, ...], key: Array) -> 
             if name in matrices:
                 value = matrices[name]
             elif name.endswith(("_bias", lora.B)):
-                value = jnp.zeros(block, stored_dtype(name, dtype))
+                value = jnp.zeros(block, stored_dtype(layer, name, dtype))
             elif name == "token_experts":
                 value = lax.iota(jnp.int32, math.prod(shape)).reshape(shape) % sizes["E"]
             else:

@@ -73,7 +73,9 @@ class Layer:
         lowers the memory, except on CPUs, and the backward pass computes each part again. Each
         balances by itself, and a `capacity_factor` holds for each.
       lora: a `LoRA`. Only its adapters are then `params`, and all other arrays are `state`.
-      param_dtype: the dtype that the weights are stored in.
+      quantization: None, or "fp8". The routed experts' matrices are then `state`, in e4m3 with a
+        scale for each block of 128 x 128, and their inputs are quantised as on the fp8 wire.
+      param_dtype: the dtype that all other weights are stored in.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Layer:
         wire: str | None = None,
         chunks: int = 1,
         lora: LoRA | None = None,
+        quantization: str | None = None,
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         self._definition = definition = Definition.checked(
@@ -118,6 +121,7 @@ class Layer:
             wire=wire,
             chunks=chunks,
             lora=lora,
+            quantization=quantization,
         )
         self._users_router = None if isinstance(router, Router) else router
         if not jnp.issubdtype(param_dtype, jnp.floating) or jnp.dtype(param_dtype).itemsize < 2:
@@ -167,8 +171,8 @@ class Layer:
         """Loads the MoE block of one decoder layer of a Hugging Face model.
 
         Each process reads only the experts that its devices hold. Quantised weights are
-        dequantised to `param_dtype`. docs/models.md lists the model types. Adapters are drawn from
-        a key that is made of `layer`.
+        dequantised to `param_dtype`, unless `quantization` keeps them. docs/models.md lists the
+        model types. Adapters are drawn from a key that is made of `layer`.
 
         Args:
           group: the ranks that share the experts.
@@ -345,14 +349,14 @@ class Layer:
         wanted = {
             name: jax.ShapeDtypeStruct(
                 table[name].shape(sizes),
-                initial.stored_dtype(name, self._param_dtype),
+                initial.stored_dtype(self._definition, name, self._param_dtype),
                 sharding=sharding,
             )
             for shardings in self.shardings
             for name, sharding in shardings.items()
         }
         adapters = tuple(filter(is_adapter, table))
-        arrays = block.read({n: table[n] for n in table if n not in adapters}, sizes, wanted)
+        arrays = block.read(self._definition.model_weights, sizes, wanted)
         if adapters:
             arrays |= initial.draw(self._definition, self._param_dtype, adapters, key)
         return arrays

@@ -6,16 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_moe_comm._base import checks, sharding
 from jax_moe_comm._base.compat import varying_axes
 from jax_moe_comm._collectives.slots import move_experts
 from jax_moe_comm._experts.exchanges import own_and_borrowed
 from jax_moe_comm._group import Group
+from jax_moe_comm._matmul import fp8
 from jax_moe_comm._matmul.groups import row_biases, zero_unused
-from jax_moe_comm._parts import experts
+from jax_moe_comm._parts import experts, lora
 from jax_moe_comm._parts.experts import ExpertKind
-from jax_moe_comm._parts.lora import has_adapters, is_adapter
+from jax_moe_comm._parts.lora import has_adapters
+from jax_moe_comm._parts.quantization import SCALES, is_codes_or_scales, is_quantized
+from jax_moe_comm._parts.weights import MATRICES
 
 Array = jax.Array
 Params = Mapping[str, Any]
@@ -25,11 +29,22 @@ GroupedMatmul = Callable[[Array, Array, Array], Array]
 
 
 def rounded_like(x: Array, params: Params) -> dict[str, Array]:
-    """The weights in the dtype of `x`, and varying as it does."""
-    return {
-        name: sharding.vary_before_rounding(weight, varying_axes(x), x.dtype).astype(x.dtype)
-        for name, weight in params.items()
-    }
+    """The weights in the dtype of `x` unless they are quantised, and varying as it does."""
+
+    def rounded(name: str) -> Array:
+        dtype = computing_dtype(name, params, x.dtype)
+        return sharding.vary_before_rounding(params[name], varying_axes(x), dtype).astype(dtype)
+
+    return {name: rounded(name) for name in params}
+
+
+def computing_dtype(name: str, params: Params, tokens_dtype: Any) -> Any:
+    return params[name].dtype if is_codes_or_scales(name, params) else tokens_dtype
+
+
+def tokens_wire(params: Params, wire: str | None) -> str | None:
+    """The wire to the experts. Those in fp8 would quantise the tokens anyway."""
+    return wire or ("fp8" if is_quantized(params) else None)
 
 
 def joined_with_borrowed(group: Group, params: Any, spare_experts: Array) -> Any:
@@ -43,7 +58,7 @@ def by_slot(
     group: Group, params: Params, spare_experts: Array | None, borrows_matrices: bool
 ) -> dict[str, Any]:
     """A built-in kind's arrays as `run_experts` takes them, with the spare slots' borrowed."""
-    small = {n: weight for n, weight in params.items() if weight.ndim == 2 or is_adapter(n)}
+    small = {name: weight for name, weight in params.items() if name not in MATRICES}
     matrices = {name: weight for name, weight in params.items() if name not in small}
     if small and spare_experts is not None:
         small = joined_with_borrowed(group, small, spare_experts)
@@ -71,7 +86,14 @@ def batched(kind: ExpertKind, params: Params, rows: Array) -> Array:
     """For rows in the `PerExpert` layout."""
 
     def multiply(rows: Array, names: Sequence[str]) -> list[Array]:
-        return [rows @ params[name] for name in names]
+        inputs = lax.collapse(rows, 0, 2)
+        if is_quantized(params) and not names[0].endswith(lora.B):
+            inputs = fp8.as_quantized(inputs)
+        if names[0] + SCALES not in params:
+            return [inputs.astype(rows.dtype).reshape(rows.shape) @ params[name] for name in names]
+        sizes = jnp.full(len(rows), rows.shape[1], jnp.int32)
+        products = (fp8.multiply(inputs, [params[n]], params[n + SCALES], sizes) for n in names)
+        return [y.astype(rows.dtype).reshape(*rows.shape[:2], -1) for y in products]
 
     return experts.apply(kind, multiply, lambda n: params[n][:, None], rows, has_adapters(params))
 

@@ -19,7 +19,7 @@ from jax_moe_comm._layouts import PerExpert, Ragged
 from jax_moe_comm._matmul import cuda
 from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._ops.dispatch import checked_ids
-from jax_moe_comm._parts import lora
+from jax_moe_comm._parts import lora, quantization
 from jax_moe_comm._parts.experts import KINDS_LISTED, ExpertKind, SwiGLU, routed_weights
 from jax_moe_comm._plan import Team
 from jax_moe_comm._route import Route
@@ -51,7 +51,8 @@ def routed_experts(
       weights: `[T, k]` floats, the factor of each choice.
       params: this rank's arrays `[L, ...]`. For SwiGLU those are `gate` and `up` `[L, H, F]`, and
         `down` `[L, F, H]`. docs/models.md has the names for the other kinds. If every matrix W has
-        the adapters `W_lora_a` and `W_lora_b` too, the experts compute with `W + a @ b`.
+        the adapters `W_lora_a` and `W_lora_b` too, the experts compute with `W + a @ b`. With
+        `W_scales`, the matrices are in fp8, as in a layer with `quantization="fp8"`.
       experts: `SwiGLU()`, `GeGLU()`, `ClampedSwiGLU()`, `SquaredReLU()`, or a function
         `(params, rows [M, H], group_sizes [G]) -> [M, H]` for rows in the `Ragged` layout. Its
         `params` have a row for each of G slots, since the rank may have borrowed experts.
@@ -90,8 +91,11 @@ def routed_experts(
         slots, capacity = 2 * num_experts, {"capacity": ids.size}
     elif capacity_factor is None:  # Any rank may get every choice, since ids may repeat.
         capacity = {"capacity": ep.size * ids.size}
+    tokens_wire = (
+        local_experts.tokens_wire(params, wire) if isinstance(experts, ExpertKind) else wire
+    )
     dispatch = functools.partial(
-        _dispatch, ep, x, ids, weights if weight_inputs else None, slots, wire
+        _dispatch, ep, x, ids, weights if weight_inputs else None, slots, tokens_wire
     )
 
     if isinstance(experts, ExpertKind):
@@ -198,14 +202,19 @@ def _checked_params(params: Any, experts: Any, width: int, ranks: int) -> dict[s
     if isinstance(experts, ExpertKind):
         table = routed_weights(experts, "H")
         table |= lora.adapters_of(table) if lora.has_adapters(map(str, checked)) else {}
+        is_quantized = quantization.is_quantized(checked)
+        table = quantization.quantized(table) if is_quantized else table
         if checked.keys() != table.keys() or len(arrays) != len(table):
             raise ValueError(
                 f"params must have the arrays {list(table)} for {experts}, but has {list(shapes)}"
             )
-        sizes = {"E": len(checked["up"]), "H": width, "F": checked["up"].shape[-1]}
+        inner = checked["up"].shape[-2 if is_quantized and checked["up"].ndim > 1 else -1]
+        sizes = {"E": len(checked["up"]), "H": width, "F": inner}
         sizes["A"] = checked.get("up" + lora.A, checked["up"]).shape[-1]
         for name, weight in table.items():
             checks.floating(f"params['{name}']", checked[name])
+            if is_quantized:
+                quantization.check_dtype(f"params['{name}']", name, checked[name].dtype)
             if checked[name].shape != weight.shape(sizes):
                 raise ValueError(
                     f"params['{name}'] must have shape {weight.shape(sizes)} to fit x and "

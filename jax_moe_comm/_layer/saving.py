@@ -13,7 +13,7 @@ from jax_moe_comm._base import checks
 from jax_moe_comm._layer.definition import Definition
 from jax_moe_comm._layer.layer import Layer
 from jax_moe_comm._parts import lora
-from jax_moe_comm._parts.weights import Weight
+from jax_moe_comm._parts.quantization import SCALES
 
 _MESSAGE_BYTES = 1024
 
@@ -56,7 +56,9 @@ def save_pretrained(
         nonlocal writer
         writer = Writer(destination, source)
         for index, block in layers.items():
-            writer.expect_block(index, block.table, block.layer.sizes, block.arguments)
+            writer.expect_block(
+                index, block.layer.model_weights, block.layer.sizes, block.arguments
+            )
         for name, values in others.items():
             writer.expect_tensor(name, values)
         files = writer.files_to_copy()
@@ -110,19 +112,13 @@ class _Block:
         return cls(layer, layer.checked_arrays(block[1], block[2], are_blocks=False))
 
     @property
-    def table(self) -> dict[str, Weight]:
-        """The weights that a checkpoint has."""
-        table = self.layer.table
-        return {n: table[n] for n in table if not lora.is_adapter(n) and n != "slot_experts"}
-
-    @property
     def arguments(self) -> dict[str, Any]:
         names = "top_k", "normalize_top_k", "router", "experts", "shared_experts"
         return {name: getattr(self.layer, name) for name in names}
 
     def parts(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """On the host: the weights of no single expert, and then each expert's."""
-        table = self.table
+        table = self.layer.model_weights
         yield 0, {name: self._merged(name) for name in table if not table[name].is_by_expert}
         experts = range(self.layer.sizes["E"])
         plan = _to_host(self.arrays["slot_experts"]) if "S" in self.layer.sizes else experts
@@ -131,7 +127,11 @@ class _Block:
             yield expert, {n: self._merged(n, row) for n in table if table[n].is_by_expert}
 
     def _merged(self, name: str, row: int | None = None) -> np.ndarray:
+        from jax_moe_comm._checkpoints import block_fp8
+
         matrix = _to_host(self.arrays[name], row)
+        if name + SCALES in self.arrays:
+            matrix = block_fp8.dequantize(matrix, _to_host(self.arrays[name + SCALES], row)).T
         if not self.layer.lora or name + lora.A not in self.arrays:
             return matrix
         wide = np.promote_types(matrix.dtype, np.float32)

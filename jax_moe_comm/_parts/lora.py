@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from jax_moe_comm._base import checks
-from jax_moe_comm._parts.weights import Table, Weight
+from jax_moe_comm._parts.weights import MATRICES, Table, Weight
 
 A, B = "_lora_a", "_lora_b"
 
@@ -39,7 +39,7 @@ def adapters_of(table: Table) -> dict[str, Weight]:
     """Each is sharded as its matrix is along the dimensions that they share."""
     adapters = {}
     for name, weight in table.items():
-        if name.removeprefix("shared_") in ("gate", "up", "down"):
+        if name.removeprefix("shared_") in MATRICES:
             dims, roles = weight.dims, weight.roles
             adapters[name + A] = Weight(dims[:-1] + "A", (*roles[:-1], None))
             adapters[name + B] = Weight(dims[:-2] + "A" + dims[-1], (*roles[:-2], None, roles[-1]))

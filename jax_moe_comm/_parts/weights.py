@@ -3,8 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 
+from jax_moe_comm._base.constants import FP8_BLOCK
+
 # What a dimension can be sharded over, by the argument of the layer that names the mesh axes.
 EXPERTS, FSDP, TENSOR = "group", "fsdp_axes", "tensor_axis"
+MATRICES = "gate", "up", "down"  # Those of an expert.
 # The letters of dimensions, and the arguments that give their sizes.
 SIZE_NAMES = {
     "E": "num_experts",
@@ -23,7 +26,8 @@ SIZE_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    dims: str  # A letter for each dimension, or "1".
+    # A letter for each dimension, or "1". A small letter counts the fp8 blocks of its capital.
+    dims: str
     roles: tuple[str | None, ...] = ()  # What each is sharded over. Empty means replicated.
     is_trained: bool = True
 
@@ -32,7 +36,8 @@ class Weight:
         return EXPERTS in self.roles
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(1 if letter == "1" else sizes[letter] for letter in self.dims)
+        blocks = {letter.lower(): -(-size // FP8_BLOCK) for letter, size in sizes.items()}
+        return tuple({"1": 1, **sizes, **blocks}[letter] for letter in self.dims)
 
 
 Table = Mapping[str, Weight]

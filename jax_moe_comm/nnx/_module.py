@@ -65,6 +65,7 @@ class MoE(nnx.Module):
         wire: str | None = None,
         chunks: int = 1,
         lora: LoRA | None = None,
+        quantization: str | None = None,
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         if not isinstance(rngs, nnx.Rngs):
@@ -90,6 +91,7 @@ class MoE(nnx.Module):
             wire=wire,
             chunks=chunks,
             lora=lora,
+            quantization=quantization,
             param_dtype=param_dtype,
         )
         # A user's modules are attributes, where Flax finds their state. `_bound` hands them back.

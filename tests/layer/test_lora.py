@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
 
 from cases import assert_close, assert_same, draw
-from test_nnx import X, cpu_group, make, quick_jit
+from test_nnx import HIDDEN, X, cpu_group, make, quick_jit
 from test_nnx_meshes import ALL_AXES, EXPLICIT, cube_group
 from test_replay import make_layer
 from test_residuals import abstract_layer, calls_in
@@ -83,3 +84,31 @@ def test_on_a_gpu_frozen_weights_are_not_copied_and_get_no_gradient(ranks):
 def test_what_is_wrong_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_forward_mode_and_second_derivatives_under_vmap_and_scan(quantization):
+    """Straight through the quantiser they are no true derivatives, but both modes must agree."""
+    rng = np.random.default_rng(131)
+    ep = moe.Group(Mesh(np.array(jax.devices()[:1]), ("ep",)), "ep")
+    layer = make_layer(ep, lora=moe.LoRA(2), quantization=quantization)
+    params, state = jax.device_get(layer.init(KEY))
+    params, change = ({n: draw(rng, a.shape) / 4 for n, a in params.items()} for _ in range(2))
+    x = draw(rng, (2, 4, HIDDEN))
+
+    def loss(params):
+        step = jax.vmap(lambda x: jnp.sin(layer(params, state, x)[0]))
+        return jax.lax.scan(lambda x, _: (step(x), None), x, length=2)[0].sum()
+
+    def along(gradients):
+        return sum(jnp.vdot(gradients[name], change[name]) for name in change)
+
+    @quick_jit
+    def both_ways(params):
+        (_, gradients), (slope, curvature) = jax.jvp(jax.value_and_grad(loss), [params], [change])
+        backwards = jax.grad(lambda params: along(jax.grad(loss)(params)))(params)
+        return jnp.stack([slope, along(curvature)]), jnp.stack([along(gradients), along(backwards)])
+
+    forwards, backwards = jax.device_get(both_ways(params))
+    assert abs(forwards).min() > 1e-3
+    assert_close(forwards, backwards, tolerance=1e-4)
