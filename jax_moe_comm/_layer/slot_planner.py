@@ -17,6 +17,8 @@ def plan_slots(
     num_slots: int,
     num_ranks: int,
     old_slot_experts: ArrayLike | None = None,
+    domain_size: int | None = None,
+    num_groups: int | None = None,
 ) -> np.ndarray:
     """Gives the spare slots to the busiest experts, and places all so that ranks' loads are even.
 
@@ -30,6 +32,10 @@ def plan_slots(
       old_slot_experts: the plan in use, which may have empty slots or another number of them.
         Experts then stay in their slots, except as needed to bring the busiest rank within 1.5% of
         what a fresh plan gives it.
+      domain_size: the ranks of a host, or of whatever else fast links join. Give it together with
+        `num_groups`.
+      num_groups: the router's groups of consecutive experts. Each then stays within one domain,
+        copies included, so a token goes to no more domains than it chose groups.
 
     Returns:
       `slot_experts`: `[num_slots]` int32, the expert in each slot. Ranks hold consecutive slots.
@@ -42,6 +48,41 @@ def plan_slots(
     old = np.empty((ranks, 0), int)
     if old_slot_experts is not None:
         old = _checked_old_plan(old_slot_experts, ranks, len(load))
+    if domain_size is None and num_groups is None:
+        return _plan(load, slots, old)
+    return _plan_by_domain(
+        load, slots, old, *_checked_groups(load, slots, ranks, domain_size, num_groups)
+    )
+
+
+def _plan_by_domain(
+    load: np.ndarray, slots: int, old: np.ndarray, domains: int, groups: int
+) -> np.ndarray:
+    """Places groups in domains as experts are placed on ranks, and then plans each domain."""
+    by_group = np.arange(len(load)).reshape(groups, -1)
+    old = old.reshape(domains, len(old) // domains, old.shape[1])
+    old_groups = np.empty((domains, 0), int)
+    if old.size:
+        held = np.array([[np.isin(group, own).sum() for group in by_group] for own in old])
+        old_groups = np.where(held.argmax(0) == np.arange(domains)[:, None], np.arange(groups), -1)
+    # Groups of no load fill the places left. Real ones have some, so every domain gets one.
+    loads = load[by_group].sum(1) + 1e-9 * (load.sum() or 1)
+    loads = np.pad(loads, (0, -groups % domains))
+    placed = _plan(loads, len(loads), old_groups).reshape(domains, -1)
+    if (placed >= groups).all(1).any():  # Following the old plan has left a domain with none.
+        placed = _plan(loads, len(loads), old_groups[:, :0]).reshape(domains, -1)
+
+    plans = []
+    for own_groups, own_old in zip(placed, old, strict=True):
+        experts = by_group[np.sort(own_groups[own_groups < groups])].ravel()
+        own_old = np.where(np.isin(own_old, experts), np.searchsorted(experts, own_old), -1)
+        plans.append(experts[_plan(load[experts], slots // domains, own_old)])
+    return np.concatenate(plans).astype(np.int32)
+
+
+def _plan(load: np.ndarray, slots: int, old: np.ndarray) -> np.ndarray:
+    """`old` has a row for each rank, which is empty if there is no plan yet."""
+    ranks = len(old)
     held = np.array([np.bincount(own[own >= 0], minlength=len(load)) for own in old])
 
     copies = _resized(np.ones(len(load), int), load, slots)
@@ -175,6 +216,34 @@ def _checked_load(expert_load: ArrayLike) -> np.ndarray:
             f"expert_load may list at most {checks.MAX_EXPERTS} experts, but has {len(load)}"
         )
     return load
+
+
+def _checked_groups(
+    load: np.ndarray, slots: int, ranks: int, domain_size: int | None, num_groups: int | None
+) -> tuple[int, int]:
+    """The numbers of domains and of groups."""
+    if domain_size is None or num_groups is None:
+        raise ValueError(
+            "domain_size and num_groups must be given together, but got "
+            f"{domain_size} and {num_groups}"
+        )
+    domains, rest = divmod(ranks, checks.integer("domain_size", domain_size, 1))
+    if rest:
+        raise ValueError(f"domain_size must divide num_ranks={ranks}, but got {domain_size}")
+    groups = checks.integer("num_groups", num_groups, 1)
+    if len(load) % groups:
+        raise ValueError(f"num_groups must divide the {len(load)} experts, but got {groups}")
+    if groups < domains:
+        raise ValueError(
+            f"num_groups must be at least the {domains} domains, or some would have no expert, but "
+            f"got {groups}"
+        )
+    if slots < (needed := -(-groups // domains) * (len(load) // groups) * domains):
+        raise ValueError(
+            f"num_slots must be at least {needed} for {domains} domains to hold {groups} groups "
+            f"whole, but got {slots}"
+        )
+    return domains, groups
 
 
 def _checked_old_plan(old_slot_experts: ArrayLike, ranks: int, experts: int) -> np.ndarray:

@@ -72,3 +72,49 @@ def test_a_newly_hot_expert_gets_copies():
 def test_wrong_old_plans(old, error, message):
     with pytest.raises(error, match=f"old_slot_experts .*{message}"):
         moe.plan_slots([1, 2], num_slots=4, num_ranks=2, old_slot_experts=old)
+
+
+def test_each_group_stays_within_one_domain():
+    rng = np.random.default_rng(72)
+    for _ in range(200):
+        domains, domain_size, group_size = rng.integers(1, 5, 3)
+        groups, ranks = domains + rng.integers(0, 6), domains * domain_size
+        slots = ranks * (-(-groups // domains * group_size // domain_size) + rng.integers(0, 3))
+        load = np.round(9 * rng.random(groups * group_size) ** rng.choice([1, 60]))
+        sizes = {"num_slots": slots, "num_ranks": ranks}
+        sizes |= {"domain_size": domain_size, "num_groups": groups}
+        old = rng.integers(-1, len(load), ranks * rng.integers(1, 4))
+        for plan in (moe.plan_slots(load, **sizes, old_slot_experts=each) for each in (None, old)):
+            assert (plan.shape, plan.dtype, set(plan)) == (
+                (slots,),
+                np.int32,
+                set(range(len(load))),
+            )
+            own_groups = [set(own // group_size) for own in plan.reshape(domains, -1)]
+            assert sum(map(len, own_groups)) == groups
+            np.testing.assert_array_equal(
+                moe.plan_slots(load, **sizes, old_slot_experts=plan), plan
+            )
+
+
+def test_heavy_groups_share_their_domains_with_light_ones():
+    load, sizes = np.array([8, 0, 3, 4, 1, 1, 1, 0]), {"domain_size": 2, "num_groups": 4}
+    plan = moe.plan_slots(load, num_slots=12, num_ranks=4, **sizes)
+    assert [set(own // 2) for own in plan.reshape(2, -1)] == [{0, 3}, {1, 2}]
+
+
+@pytest.mark.parametrize(
+    ("domain_size", "num_groups", "message"),
+    [
+        (2, None, "must be given together"),
+        (3, 4, "domain_size must divide num_ranks=4"),
+        (2, 5, "num_groups must divide the 12 experts"),
+        (1, 2, "num_groups must be at least the 4 domains"),
+        (2, 3, "num_slots must be at least 16"),
+    ],
+)
+def test_wrong_domains_and_groups(domain_size, num_groups, message):
+    with pytest.raises(ValueError, match=message):
+        moe.plan_slots(
+            np.ones(12), num_slots=12, num_ranks=4, domain_size=domain_size, num_groups=num_groups
+        )
