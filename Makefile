@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := test$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)
+# CUDA 13 needs driver 580.
+EXTRAS := test$(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+  awk 'NR == 1 && /^[0-9]/ { print (int($$1) >= 580 ? ",cuda13" : ",cuda12") }')
 NATIVE_SOURCES := $(shell find ffi benchmarks tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint headers format wheel bench bench-delays report clean

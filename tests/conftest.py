@@ -13,6 +13,7 @@ from jax_moe_comm._base.constants import LowLatency
 from jax_moe_comm._runtime import native
 
 import rigs
+from rigs import hardware
 from rigs.pool import Pool, RemotePool, serve
 
 # Only the rigs' workers may open a GPU.
@@ -84,11 +85,21 @@ def pytest_configure(config):
         rigs.gpu_pool = RemotePool(config.workerinput["pool"])
     else:
         rigs.gpu_pool = Pool(config.getoption("--gpu-memory"))
+        try:
+            rigs.gpu_count()
+        except RuntimeError as error:
+            raise pytest.UsageError(str(error)) from error
         programs = tempfile.TemporaryDirectory(prefix="programs-")
         config.add_cleanup(programs.cleanup)
         os.environ["RIGS_PROGRAMS"] = programs.name  # For rigs/compile_once.py.
         config.option.maxschedchunk = 1  # pytest-xdist then keeps to the order of the tests.
     config.add_cleanup(rigs.gpu_pool.close)
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", [])
+    names = {value for report in passed for key, value in report.user_properties if key == "rig"}
+    terminalreporter.write_line(hardware.summary(names, rigs.gpu_count()))
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -181,6 +192,7 @@ def gpu(request):
 
 @pytest.fixture
 def rig(request):
+    request.node.user_properties.append(("rig", request.param))
     kind, *domains, transport = request.param.removesuffix("-overlap").split("-")
     if kind not in ("cpu", "hosts"):
         _need_gpu(request.config)

@@ -12,21 +12,14 @@ import dataclasses
 import functools
 import math
 import os
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from multiprocessing.connection import Client, Listener
 
-from rigs.crew import Crew, CrewSpec, environment
+from rigs import hardware
+from rigs.crew import Crew, CrewSpec
 
-_PROBE = """
-import ctypes, jax
-count, size = jax.device_count(), ctypes.c_size_t()
-assert ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(size), 0) == 0
-print(count, size.value)
-"""
 # A job waits this long for a busy crew before it starts another like it.
 _PATIENCE_SECONDS = 1.5
 # A crew that has been idle for this long gives way to one that is in more demand.
@@ -202,12 +195,7 @@ def _queued(queue, changed):
         changed.notify_all()
 
 
-@functools.cache
-def _probe():
-    settings = environment(JAX_PLATFORMS="cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    done = subprocess.run([sys.executable, "-c", _PROBE], env=settings, capture_output=True)
-    count, size = map(int, done.stdout.split()) if done.returncode == 0 else (0, 0)
-    return count, size / 2**30
+_probe = functools.cache(hardware.probe)
 
 
 def serve(pool):
