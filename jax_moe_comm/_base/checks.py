@@ -54,6 +54,9 @@ def array(name: str, value: Any) -> jax.Array:
 
 def int32_array(name: str, value: Any) -> jax.Array:
     """Integers of any dtype. Those beyond int32 become its extremes, and so stay out of range."""
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        # Without jax_enable_x64, JAX would wrap them.
+        value = value.clip(max(np.iinfo(value.dtype).min, -(2**31)), 2**31 - 1)
     integers = array(name, value)
     if not jnp.issubdtype(integers.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, but has {integers.dtype}")

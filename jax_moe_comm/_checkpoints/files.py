@@ -12,10 +12,10 @@ from huggingface_hub.utils.tqdm import tqdm
 
 _SECONDS_BEFORE_PROGRESS_SHOWS = 2
 # Hidden files, and copies of the weights in other formats, which would not have the new values.
-_NOT_COPIED = (
-    *(".*", "*/.*", "pytorch_model*", "tf_model*", "flax_model*", "consolidated*", "*.gguf"),
-    *("original/*", "metal/*", "onnx/*"),
-)
+_NOT_COPIED = [
+    *(".*", "*/.*", "*pytorch_model*", "*consolidated*", "original/*", "metal/*", "onnx/*"),
+    *("*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.onnx", "*.gguf"),
+]
 
 
 def fetch(path: str, name: str) -> pathlib.Path:
@@ -45,13 +45,25 @@ def fetch_if_present(path: str, name: str) -> pathlib.Path | None:
 def worth_copying(path: str) -> dict[str, pathlib.Path]:
     """A checkpoint's files, by their names within it. Those of a repository are downloaded."""
     if not os.path.isdir(path):
-        path = huggingface_hub.snapshot_download(path, ignore_patterns=list(_NOT_COPIED))
-    by_name = {file.relative_to(path).as_posix(): file for file in pathlib.Path(path).rglob("*")}
-    return {
-        name: file
-        for name, file in sorted(by_name.items())
-        if file.is_file() and not any(fnmatch.fnmatch(name, pattern) for pattern in _NOT_COPIED)
-    }
+        path = huggingface_hub.snapshot_download(path, ignore_patterns=_NOT_COPIED)
+
+    def model_type(folder: pathlib.Path) -> Any:
+        config = folder / "config.json"
+        return read_json_object(config).get("model_type") if config.is_file() else None
+
+    found, own_type = {}, model_type(pathlib.Path(path))
+    for parent, folders, names in os.walk(path, followlinks=True):
+        # A folder with a model of the same type is another checkpoint, such as an earlier step's.
+        folders[:] = [
+            name
+            for name in folders
+            if not own_type or model_type(pathlib.Path(parent, name)) != own_type
+        ]
+        for file in (pathlib.Path(parent, name) for name in names):
+            name = file.relative_to(path).as_posix()
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in _NOT_COPIED):
+                found[name] = file
+    return dict(sorted(found.items()))
 
 
 def progress_bar(title: str, total: int, unit: str, is_shown: bool = True) -> Any:

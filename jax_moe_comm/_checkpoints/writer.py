@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from jax_moe_comm._base.errors import warn_caller
@@ -102,6 +101,7 @@ class Writer:
         for location, values in parts:
             if not np.isfinite(values).all():
                 raise ValueError(f"{name} is quantised, so its values must all be finite")
+            _check_fits(name, values, widened.dtype)
             # What differs only by the rounding on loading has not changed.
             old = location.view(widened)
             np.copyto(old, values, "unsafe", where=old.astype(values.dtype) != values)
@@ -133,7 +133,10 @@ class Writer:
 
 
 def _check_fits(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> None:
-    if dtype == np.float16 and values.dtype != dtype:  # No other dtype's range is near.
-        largest = np.abs(values, dtype=np.float32).max(initial=0, where=np.isfinite(values))
-        if largest > ml_dtypes.finfo(dtype).max:
-            raise ValueError(f"{name} is stored as {dtype}, which cannot hold the value {largest}")
+    with np.errstate(over="ignore"):
+        rounded = values.astype(dtype, copy=False)
+    is_lost = rounded != values if dtype.kind == "i" else np.isinf(rounded) & np.isfinite(values)
+    if is_lost.any():
+        raise ValueError(
+            f"{name} is stored as {dtype}, which cannot hold the value {values[is_lost][0]}"
+        )

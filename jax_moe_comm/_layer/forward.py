@@ -50,7 +50,7 @@ def forward(
     """`split` is None if the operands are one device's blocks."""
     axes, specs = layer.axes, layer.specs(arrays)
     if x.size == 0:
-        return _of_no_tokens(layer, split, x)[: 2 + wants_details]
+        return _of_no_tokens(layer, split, arrays, x)[: 2 + wants_details]
     on_one_device = functools.partial(_on_one_device, layer, specs)
     if split is None:
         flat = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 1), (x, is_real, given))
@@ -78,7 +78,7 @@ def forward(
     return by_token(y, split), stats, Details(details.z_loss, details.rank_rows, ids, probabilities)
 
 
-def _of_no_tokens(layer: Definition, split: TokenSplit | None, x: Array) -> Results:
+def _of_no_tokens(layer: Definition, split: TokenSplit | None, arrays: Arrays, x: Array) -> Results:
     """The compiler of jax 0.11 crashes on the empty arrays that a `shard_map` keeps for `grad`."""
     zero, axes, columns = jnp.zeros((), jnp.float32), layer.axes, layer.sizes["C"]
     stats = Stats(zero, jnp.zeros(columns, jnp.int32), jnp.zeros((), jnp.int32))
@@ -89,6 +89,14 @@ def _of_no_tokens(layer: Definition, split: TokenSplit | None, x: Array) -> Resu
         jnp.zeros((*x.shape[:-1], columns), jnp.float32),
     )
     y = jnp.zeros_like(x)
+    if split:
+        # If nothing used the weights, jit would not learn their devices, and could not shard y or
+        # their gradients over Explicit axes.
+        def touch(arrays: Arrays) -> Array:
+            firsts = [leaf.ravel()[:1].astype(x.dtype) for leaf in jax.tree.leaves(arrays)]
+            return sum(sharding.vary(firsts, axes.all), jnp.zeros(1, x.dtype))
+
+        y += axes.shard_map(touch, (layer.specs(arrays),), P(axes.all))(arrays).sum()
     return (
         y if split is None or split.result_spec is None else axes.fit(y, split.result_spec),
         stats,

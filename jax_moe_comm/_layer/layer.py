@@ -261,8 +261,8 @@ class Layer:
             given = checked_expert_ids(expert_ids, mask.shape, definition.top_k)
         elif "V" in sizes:
             raise ValueError(
-                "this layer routes by token id, so it needs expert_ids=token_experts[token_ids], "
-                "with the table token_experts from its state"
+                "this layer routes by token id, so it needs expert_ids: each token's row of the "
+                "table token_experts in its state"
             )
         elif self._users_router is not None:
             is_real = axes.fit(mask, P(*jax.typeof(x).sharding.spec[:-1]))

@@ -216,8 +216,11 @@ def _checked_params(params: Any, experts: Any, width: int, ranks: int) -> dict[s
             if is_quantized:
                 quantization.check_dtype(f"params['{name}']", name, checked[name].dtype)
             if checked[name].shape != weight.shape(sizes):
+                is_narrow = checked[name].dtype.itemsize == 1 and not is_quantized
                 raise ValueError(
                     f"params['{name}'] must have shape {weight.shape(sizes)} to fit x and "
                     f"params['up'], but has shape {checked[name].shape}"
+                    + ". To lie as [L, outputs, inputs], fp8 matrices need their scales"
+                    * is_narrow
                 )
     return checked

@@ -49,7 +49,9 @@ def save_pretrained(
     others = _checked_mapping("tensors", {} if tensors is None else tensors)
     for name, values in others.items():
         if not isinstance(values, jax.Array | np.ndarray):
-            raise TypeError(f"tensors[{name!r}] must be an array, but got {type(values).__name__}")
+            raise TypeError(
+                f"tensors[{name!r}] must be a JAX or NumPy array, but got {type(values).__name__}"
+            )
     writer: Any = None
 
     def copy_files() -> Iterator[bool]:

@@ -57,7 +57,7 @@ class Router:
       identity_experts: how many further choices follow the E experts. Each returns the token as it
         is, and costs no row. The router's arrays and the statistics have a column for each.
       vocab_size: for a layer whose experts follow from the token's id. Its state then has the table
-        `token_experts` `[vocab_size, k]`, and a call needs `expert_ids=token_experts[token_ids]`.
+        `token_experts` `[vocab_size, k]`, and a call needs its tokens' rows as `expert_ids`.
     """
 
     score: str = "softmax"
@@ -145,8 +145,16 @@ def choose(
     else:
         expert_ids = replayed_ids
         columns = jnp.clip(expert_ids, 0, scores.shape[1] - 1)
-        chosen = jnp.take_along_axis(scores, columns, 1, mode="promise_in_bounds")
-        chosen = jnp.where(columns == expert_ids, chosen, 0)
+        exists = columns == expert_ids
+        chosen, own_logits = (
+            jnp.take_along_axis(each, columns, 1, mode="promise_in_bounds")
+            for each in (scores, logits)
+        )
+        chosen = jnp.where(exists, chosen, 0)
+        if normalize and router.score == "softmax":
+            # All of a token's scores may underflow by now. Others keep the first call's bits.
+            shares = jax.nn.softmax(jnp.where(exists, own_logits, jnp.finfo(logits.dtype).min))
+            chosen = jnp.where(exists & (chosen.sum(1, keepdims=True) < 1e-10), shares, chosen)
     chosen = _normalized(router.epsilon, chosen) if normalize else chosen
     probabilities = scores if router.score == "softmax" else _normalized(router.epsilon, scores)
     return Choices(expert_ids, chosen * router.scale, probabilities, logits)

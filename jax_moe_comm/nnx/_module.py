@@ -68,8 +68,7 @@ class MoE(nnx.Module):
         quantization: str | None = None,
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
-        if not isinstance(rngs, nnx.Rngs):
-            raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}")
+        _check_rngs(rngs)
         if not isinstance(experts, ExpertKind | nnx.Module):
             raise TypeError(f"experts must be {KINDS_LISTED} or an nnx.Module, but got {experts!r}")
         layer = Layer(
@@ -125,6 +124,8 @@ class MoE(nnx.Module):
         Only adapters are drawn, from `rngs` if that is among the options.
         """
         rngs = options.pop("rngs", None)
+        if rngs is not None and options.get("lora"):
+            _check_rngs(rngs)
         block = open_pretrained(path, layer, options)
         module = nnx.eval_shape(lambda: cls(group, rngs=nnx.Rngs(0), **block.arguments))
         if not module._layer._definition.router:
@@ -213,6 +214,11 @@ class _ModuleAsFunction:
 
     def __call__(self, params: Mapping[str, Any], rows: Array, group_sizes: Array) -> Array:
         return nnx.merge(self.graph, params["experts"])(rows, group_sizes)
+
+
+def _check_rngs(rngs: Any) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, but got {type(rngs).__name__}")
 
 
 def _with_experts(layer: Layer, experts: Any) -> Layer:

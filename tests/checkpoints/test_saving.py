@@ -62,14 +62,16 @@ def test_a_block_with_untrained_adapters_comes_back_bit_for_bit(source, saved):
     tensors = qwen_checkpoint(BF16)[1]
     tensors[UP][0, :3] = -0.0, np.inf, -np.inf
     write(source, QWEN, tensors, file_of_expert)
-    for name in ("tokenizer.json", "templates/tools.jinja", "pytorch_model.bin", ".git/HEAD"):
+    stale = "pytorch_model.bin", ".git/HEAD", "other/model.pt", "step-1/config.json"
+    for name in ("tokenizer.json", "templates/tools.jinja", *stale):
         (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text(name)
+        (source / name).write_text(json.dumps(QWEN))
+    expected = {name: data for name, data in contents(source).items() if name not in stale}
+    (source / "linked").symlink_to(source / "templates")
     block = load(source, cube_group(EXPLICIT), lora=moe.LoRA(2), **ALL_AXES)
     with jax.set_mesh(block[0].group.mesh):
         moe.save_pretrained(saved, {1: block}, source=source)
-    stale = "pytorch_model.bin", ".git/HEAD"
-    assert contents(saved) == {n: data for n, data in contents(source).items() if n not in stale}
+    assert contents(saved) == expected | {"linked/tools.jinja": expected["templates/tools.jinja"]}
 
 
 def test_adapters_are_merged_and_copies_and_unused_rows_are_left_out(source, saved):
@@ -192,12 +194,14 @@ def test_mxfp4_is_refused(tmp_path, saved):
     assert not saved.exists()
 
 
-def test_a_value_that_the_stored_dtype_cannot_hold_is_refused(source, saved):
-    write(source, QWEN, qwen_checkpoint(np.float16)[1], file_of_expert)
-    with pytest.raises(ValueError, match="is stored as float16, which cannot hold the value 70000"):
-        moe.save_pretrained(
-            saved, {}, source=source, tensors={DENSE: np.full((HIDDEN, INNER), 7e4)}
-        )
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(np.float16, 7e4), (BF16, 1e300), (np.float32, -1e39)]
+)
+def test_a_value_that_the_stored_dtype_cannot_hold_is_refused(source, saved, dtype, value):
+    write(source, QWEN, qwen_checkpoint(dtype)[1], file_of_expert)
+    tensors = {DENSE: np.full((HIDDEN, INNER), value)}
+    with pytest.raises(ValueError, match=f"is stored as {np.dtype(dtype)}, which cannot hold"):
+        moe.save_pretrained(saved, {}, source=source, tensors=tensors)
 
 
 def test_an_argument_that_the_config_does_not_show_warns(source, saved):
@@ -218,7 +222,7 @@ def test_an_argument_that_the_config_does_not_show_warns(source, saved):
         (1, {}, {"absent": np.ones(1)}, "has no tensor absent"),
         (1, {}, {DENSE: np.ones(1)}, r"must have shape \(64, 32\) to fit the source"),
         (1, {}, {DENSE: np.ones((HIDDEN, INNER), int)}, "must have a float dtype"),
-        (1, {}, {DENSE: [1.0]}, "must be an array"),
+        (1, {}, {DENSE: [1.0]}, "must be a JAX or NumPy array"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:layer 1 has")

@@ -60,6 +60,25 @@ def test_a_module_that_replays_its_own_choices_gives_the_same_bits():
     assert_same(*jax.device_get((layer(x, expert_ids=details.expert_ids)[0], y)))
 
 
+def test_choices_that_have_become_most_unlikely_keep_their_shares():
+    layer, x = make_layer(cpu_group()), np.ones((4, HIDDEN), np.float32)
+    params = jax.device_get(layer.init(jax.random.key(0))[0])
+    ids, router = np.tile([0, 1], (4, 1)), np.zeros((HIDDEN, EXPERTS), np.float32)
+    even = np.asarray(layer(params | {"router": router}, {}, x, expert_ids=ids)[0])
+    router[0, 2] = 200
+    assert_same(np.asarray(layer(params | {"router": router}, {}, x, expert_ids=ids)[0]), even)
+    assert layer(params, {}, x, expert_ids=ids + 2**32)[1].dropped == 8
+
+
+@pytest.mark.parametrize("shape", [(0,), (1, 0)], ids=str)
+def test_an_empty_batch_needs_no_mesh_context(shape):
+    layer, x = make_layer(cpu_group((EXPLICIT,) * 2)), jnp.zeros((*shape, HIDDEN))
+    params, _ = layer.init(jax.random.key(0))
+    assert layer(params, {}, x)[0].shape == x.shape
+    for name, gradient in jax.jit(jax.grad(lambda p: layer(p, {}, x)[0].sum()))(params).items():
+        assert_same(np.asarray(gradient), np.zeros(params[name].shape, np.float32))
+
+
 def test_an_empty_batch_has_empty_details():
     details = make(cpu_group())(X[:0], expert_ids=IDS[:0], return_details=True)[2]
     assert details.expert_ids.shape == IDS[:0].shape
