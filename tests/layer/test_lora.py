@@ -104,11 +104,11 @@ def test_forward_mode_and_second_derivatives_under_vmap_and_scan(quantization):
         return sum(jnp.vdot(gradients[name], change[name]) for name in change)
 
     @quick_jit
-    def both_ways(params):
+    def both_ways(params, change):
         (_, gradients), (slope, curvature) = jax.jvp(jax.value_and_grad(loss), [params], [change])
         backwards = jax.grad(lambda params: along(jax.grad(loss)(params)))(params)
         return jnp.stack([slope, along(curvature)]), jnp.stack([along(gradients), along(backwards)])
 
-    forwards, backwards = jax.device_get(both_ways(params))
+    forwards, backwards = jax.device_get(both_ways(params, change))
     assert abs(forwards).min() > 1e-3
     assert_close(forwards, backwards, tolerance=1e-4)
