@@ -4,14 +4,13 @@ Whatever transforms a pass further takes its portable steps, so every transforma
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, xla
+from jax.interpreters import ad
 
 from jax_moe_comm._base.sharding import vary_alike
 from jax_moe_comm._experts.fused import Fused
@@ -19,9 +18,9 @@ from jax_moe_comm._experts.kernels import Kernels
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.steps import Settings, Steps
 from jax_moe_comm._matmul import cuda
-from jax_moe_comm._matmul.primitive import lower_on_each_device, register_lowerings
+from jax_moe_comm._matmul.primitive import lower_on_each_device, register_rules
 from jax_moe_comm._matmul.selection import takes_kernels
-from jax_moe_comm._ops.primitive import batch_in_a_loop, is_zero, typed_like
+from jax_moe_comm._ops.primitive import is_zero, typed_like
 
 Array = jax.Array
 
@@ -112,9 +111,8 @@ def _lower(platform: str | None, context: Any, *operands: Any, run: Pass) -> Any
     return lower_on_each_device(lowered, settings.dtype, context, *operands)
 
 
-experts_p.def_impl(functools.partial(xla.apply_primitive, experts_p))
-experts_p.def_abstract_eval(lambda first, *_, run: [typed_like(first, x) for x in run.results])
-ad.primitive_jvps[experts_p] = _jvp
-ad.primitive_transposes[experts_p] = _transpose
-batch_in_a_loop(experts_p)
-register_lowerings(experts_p, _lower)
+def _abstract_eval(first: Any, *others: Any, run: Pass) -> list[Any]:
+    return [typed_like(first, like) for like in run.results]
+
+
+register_rules(experts_p, _abstract_eval, _jvp, _transpose, _lower)

@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, xla
+from jax.interpreters import ad
 
 from jax_moe_comm._base.constants import FP8_BLOCK
 from jax_moe_comm._base.sharding import vary_alike
-from jax_moe_comm._matmul.primitive import lower_on_each_device, register_lowerings
+from jax_moe_comm._matmul.primitive import lower_on_each_device, register_rules
 from jax_moe_comm._matmul.product import Product
 from jax_moe_comm._matmul.tile_loop import TileLoop
-from jax_moe_comm._ops.primitive import batch_in_a_loop, is_zero, typed_like
+from jax_moe_comm._ops.primitive import is_zero, typed_like
 from jax_moe_comm._transports.xla.codec import Codec
 
 Array = jax.Array
@@ -113,9 +113,4 @@ def _lower(platform: str | None, context: Any, *operands: Any, product: Product)
     return lower_on_each_device(run, jnp.float32, context, *operands)
 
 
-fp8_matmul_p.def_impl(functools.partial(xla.apply_primitive, fp8_matmul_p))
-fp8_matmul_p.def_abstract_eval(_abstract_eval)
-ad.primitive_jvps[fp8_matmul_p] = _jvp
-ad.primitive_transposes[fp8_matmul_p] = _transpose
-batch_in_a_loop(fp8_matmul_p)
-register_lowerings(fp8_matmul_p, _lower)
+register_rules(fp8_matmul_p, _abstract_eval, _jvp, _transpose, _lower)

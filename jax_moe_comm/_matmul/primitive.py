@@ -19,6 +19,7 @@ from jax_moe_comm._matmul.product import KINDS, Implementation, Kind, Product
 from jax_moe_comm._ops.primitive import batch_in_a_loop, typed_like
 
 Array = jax.Array
+Rule = Callable[..., Any]
 
 grouped_matmul_p = Primitive("moe_grouped_matmul")
 grouped_matmul_p.multiple_results = True
@@ -93,15 +94,17 @@ def lower_on_each_device(run: Callable[..., Any], dtype: Any, context: Any, *ope
         return mlir.lower_fun(fully_manual(run), multiple_results=True)(context, *operands)
 
 
-def register_lowerings(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """`rule` takes the platform first, which is None for all but CPUs and GPUs."""
+def register_rules(
+    primitive: Primitive, abstract_eval: Rule, jvp: Rule, transpose: Rule, lower: Rule
+) -> None:
+    """`lower` takes the platform first, which is None for all but CPUs and GPUs."""
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(abstract_eval)
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batch_in_a_loop(primitive)
     for platform in (None, "cpu", "cuda", "rocm"):
-        mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
 
 
-grouped_matmul_p.def_impl(functools.partial(xla.apply_primitive, grouped_matmul_p))
-grouped_matmul_p.def_abstract_eval(_abstract_eval)
-ad.primitive_jvps[grouped_matmul_p] = _jvp
-ad.primitive_transposes[grouped_matmul_p] = _transpose
-batch_in_a_loop(grouped_matmul_p)
-register_lowerings(grouped_matmul_p, _lower)
+register_rules(grouped_matmul_p, _abstract_eval, _jvp, _transpose, _lower)
