@@ -36,7 +36,8 @@ class Reader:
     def to_devices(self, likes: Sequence[Like], advance: Callable[[], Any]) -> list[jax.Array]:
         """The weight, or its fp8 codes and scales. The host holds one rank's at a time."""
         shards: list[list[jax.Array]] = [[] for _ in likes]
-        for experts in self._devices_by_experts(likes[0]):
+        placements = list(map(self._devices_by_experts, likes))
+        for experts in placements[0]:
             wholes = [
                 np.zeros((len(experts), *like.shape[self._is_by_expert :]), like.dtype)
                 for like in likes
@@ -49,8 +50,8 @@ class Reader:
                     else:
                         wholes[0][row] = self._read(location, likes[0].dtype)
                 advance()
-            for whole, like, own in zip(wholes, likes, shards, strict=True):
-                for device, index in self._devices_by_experts(like)[experts].items():
+            for whole, devices, own in zip(wholes, placements, shards, strict=True):
+                for device, index in devices[experts].items():
                     part = whole[:, *index[1:]] if self._is_by_expert else whole[0][index]
                     own.append(jax.device_put(part, device).block_until_ready())
         return [

@@ -28,8 +28,6 @@ def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -
     factors = regroup.choices_to_rows(rows, arrays["weights"])[:, None]
 
     def multiply(inputs: Array, names: Sequence[str]) -> list[Array]:
-        if is_quantized(arrays) and not names[0].endswith(lora.B):
-            inputs = fp8.as_quantized(inputs)
         if names[0] in ("down", "down" + lora.A):
             inputs = factors.astype(inputs.dtype) * inputs
         if names[0] + SCALES in arrays:
@@ -48,5 +46,8 @@ def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -
         return [product.astype(sum_dtype(dtype)) for product in name_hidden(products)]
 
     inputs = regroup.tokens_to_rows(rows, arrays["x"])
-    terms = experts.apply(settings.kind, multiply, bias, inputs, lora.has_adapters(arrays), mark)
+    quantize = fp8.as_quantized if is_quantized(arrays) else None
+    terms = experts.apply(
+        settings.kind, multiply, bias, inputs, lora.has_adapters(arrays), mark, quantize
+    )
     return regroup.rows_to_tokens(rows, terms)

@@ -168,7 +168,7 @@ class Definition:
                 f"{list(arrays)}"
             )
         own = {name: checks.array(name, arrays[name]) for name in table}
-        needed = {name: self._shape(weight, are_blocks) for name, weight in table.items()}
+        needed = {name: self.shape(weight, are_blocks) for name, weight in table.items()}
         if any(own[name].shape != needed[name] for name in table):
             raise ValueError(
                 f"{_listed(list(table))} must have shapes {list(needed.values())}"
@@ -199,7 +199,7 @@ class Definition:
                     f"but {name} has shape {leaf.shape}"
                 )
 
-    def _shape(self, weight: Weight, is_block: bool) -> tuple[int, ...]:
+    def shape(self, weight: Weight, is_block: bool) -> tuple[int, ...]:
         pairs = zip(weight.shape(self.sizes), self.axes.by_dim(weight), strict=True)
         return tuple(size // (self.axes.size(names) if is_block else 1) for size, names in pairs)
 

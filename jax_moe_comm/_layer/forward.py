@@ -142,7 +142,7 @@ def _of_masked_tokens(
 
     routed = [name for name in stored if name not in table or table[name].is_by_expert]
     others = stored.keys() - {*routed, *routers.ROUTING_WEIGHTS, "slot_experts"}
-    dtypes = {n: computing_dtype(n, stored, dtype) if layer.kind else dtype for n in table}
+    dtypes = {n: computing_dtype(n, stored, dtype) for n in table}
     varying = {
         name: sharding.vary_before_rounding(stored[name], axes.all, dtypes[name])
         for name in sorted({*routed, *others} & table.keys())

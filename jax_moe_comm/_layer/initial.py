@@ -67,11 +67,7 @@ def draw(layer: Definition, dtype: Any, wanted: tuple[str, ...], key: Array) -> 
         operands, batch = (own_keys, experts < sizes["E"]), None if layer.quantization else own_rows
         matrices, values = lax.map(lambda each: draw_expert(*each), operands, batch_size=batch), {}
         for name, weight in table.items():
-            shape = weight.shape(sizes)
-            block = [
-                size // axes.size(names)
-                for size, names in zip(shape, axes.by_dim(weight), strict=True)
-            ]
+            shape, block = weight.shape(sizes), layer.shape(weight, is_block=True)
             if name in matrices:
                 value = matrices[name]
             elif name.endswith(("_bias", lora.B)):

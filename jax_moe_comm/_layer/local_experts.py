@@ -15,7 +15,7 @@ from jax_moe_comm._experts.exchanges import own_and_borrowed
 from jax_moe_comm._group import Group
 from jax_moe_comm._matmul import fp8
 from jax_moe_comm._matmul.groups import row_biases, zero_unused
-from jax_moe_comm._parts import experts, lora
+from jax_moe_comm._parts import experts
 from jax_moe_comm._parts.experts import ExpertKind
 from jax_moe_comm._parts.lora import has_adapters
 from jax_moe_comm._parts.quantization import SCALES, is_codes_or_scales, is_quantized
@@ -85,17 +85,21 @@ def _borrowed_together(group: Group, matrices: list[Array], spare_experts: Array
 def batched(kind: ExpertKind, params: Params, rows: Array) -> Array:
     """For rows in the `PerExpert` layout."""
 
-    def multiply(rows: Array, names: Sequence[str]) -> list[Array]:
-        inputs = lax.collapse(rows, 0, 2)
-        if is_quantized(params) and not names[0].endswith(lora.B):
-            inputs = fp8.as_quantized(inputs)
+    def quantize(inputs: Array) -> Array:
+        return fp8.as_quantized(lax.collapse(inputs, 0, 2)).reshape(inputs.shape)
+
+    def multiply(inputs: Array, names: Sequence[str]) -> list[Array]:
         if names[0] + SCALES not in params:
-            return [inputs.astype(rows.dtype).reshape(rows.shape) @ params[name] for name in names]
-        sizes = jnp.full(len(rows), rows.shape[1], jnp.int32)
-        products = (fp8.multiply(inputs, [params[n]], params[n + SCALES], sizes) for n in names)
+            return [inputs.astype(rows.dtype) @ params[name] for name in names]
+        flat, sizes = lax.collapse(inputs, 0, 2), jnp.full(len(rows), rows.shape[1], jnp.int32)
+        products = (fp8.multiply(flat, [params[n]], params[n + SCALES], sizes) for n in names)
         return [y.astype(rows.dtype).reshape(*rows.shape[:2], -1) for y in products]
 
-    return experts.apply(kind, multiply, lambda n: params[n][:, None], rows, has_adapters(params))
+    def bias(name: str) -> Array:
+        return params[name][:, None]
+
+    options = {"quantize": quantize} if is_quantized(params) else {}
+    return experts.apply(kind, multiply, bias, rows, has_adapters(params), **options)
 
 
 @dataclasses.dataclass(frozen=True)

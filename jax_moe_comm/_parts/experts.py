@@ -181,14 +181,16 @@ def apply(
     rows: Array,
     has_adapters: bool,
     mark: Callable[[Any], Any] = name_hidden,
+    quantize: Callable[[Array], Array] | None = None,
 ) -> Array:
     """`bias(name)` gives what that weight adds to each row.
 
     `mark` names the pre-activations and the adapters' narrow products. The adapters' scale must be
-    part of their values.
+    part of their values. `quantize` gives the inputs that a matrix and its adapters multiply.
     """
 
     def project(rows: Array, names: Sequence[str]) -> list[Array]:
+        rows = quantize(rows) if quantize else rows
         products = multiply(rows, names)
         if has_adapters:
             narrow = mark(multiply(rows, [name + lora.A for name in names]))

@@ -37,7 +37,8 @@ class Weight:
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         blocks = {letter.lower(): -(-size // FP8_BLOCK) for letter, size in sizes.items()}
-        return tuple({"1": 1, **sizes, **blocks}[letter] for letter in self.dims)
+        by_letter = {"1": 1, **sizes, **blocks}
+        return tuple(by_letter[letter] for letter in self.dims)
 
 
 Table = Mapping[str, Weight]
