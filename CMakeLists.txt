@@ -91,26 +91,29 @@ add_library(moe_core STATIC
   ffi/algos/fused/send_sums.cu
   ffi/algos/low_latency/combine.cu
   ffi/algos/low_latency/dispatch.cu
+  ffi/algos/low_latency/small_batch.cu
   ffi/route/balance.cu
   ${on_any_backend})
 target_link_libraries(moe_core PUBLIC moe_runtime moe_mma)
 
 # The experts' kernels. Those with wgmma need sm_90a, whichever name the list has for Hopper.
 add_library(moe_mma STATIC
+  ffi/mma/forward_pass.cu
   ffi/mma/grouped_matmul.cu
+  ffi/mma/mma_sync_fp8_matmul.cu
   ffi/mma/mma_sync_matmul.cu
   ffi/mma/sort_choices.cu
   ffi/mma/sum_by_token.cu)
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all-major)")
-  add_library(moe_wgmma OBJECT ffi/mma/wgmma_matmul.cu)
+  add_library(moe_wgmma OBJECT ffi/mma/wgmma_fp8_matmul.cu ffi/mma/wgmma_matmul.cu)
   set_target_properties(moe_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(moe_mma PRIVATE moe_wgmma)
   target_compile_definitions(moe_mma PRIVATE MOE_HAS_WGMMA)
 endif()
 
 add_executable(kernel_bench
-  benchmarks/kernel_bench.cc benchmarks/layer.cc benchmarks/layer_arrays.cu benchmarks/round_trip.cc
-  benchmarks/splits.cc benchmarks/tokens.cu)
+  benchmarks/decoding.cc benchmarks/kernel_bench.cc benchmarks/layer.cc benchmarks/layer_arrays.cu
+  benchmarks/round_trip.cc benchmarks/splits.cc benchmarks/tokens.cu)
 target_link_libraries(kernel_bench PRIVATE moe_core)
 target_compile_options(kernel_bench PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
 if(NOT SKBUILD)
@@ -130,7 +133,8 @@ endfunction()
 
 find_python_package(jaxlib_dir jaxlib)
 add_library(moe_handlers OBJECT
-  ffi/xla/fused_frame.cc ffi/xla/handlers.cc ffi/xla/matmul_frame.cc ffi/xla/xla_endpoint.cc)
+  ffi/xla/fused_frame.cc ffi/xla/handlers.cc ffi/xla/matmul_frame.cc ffi/xla/pass_frame.cc
+  ffi/xla/xla_endpoint.cc)
 target_include_directories(moe_handlers SYSTEM PUBLIC "${jaxlib_dir}/include")
 
 function(add_module name)

@@ -12,6 +12,7 @@ namespace moe::bench {
 void time_round_trips(const Rig& rig, const Options& options, double copy_rate);
 void time_splits(const Rig& rig, const Options& options, double copy_rate);
 void time_layers(const Rig& rig, const Options& options);
+void time_decoding(const Rig& rig, const Options& options, double copy_rate);
 
 // Opens a size's line.
 inline void print_sizes(const Rig& rig, int hidden, const Choices& choices) {
@@ -26,6 +27,16 @@ inline Choices choices_of(const Options& options, int tokens) {
   Choices choices{options.numbers[0], options.numbers[2], options.numbers[3], tokens, {}};
   options.routing.empty() ? choices.draw(options.skew) : choices.read(options.routing);
   return choices;
+}
+
+inline Field plain_field(const void* tokens, void* rows, int64_t row_bytes) {
+  return {static_cast<const char*>(tokens),
+          static_cast<char*>(rows),
+          row_bytes,
+          ~uint64_t{0},
+          {},
+          nullptr,
+          nullptr};
 }
 
 // A dispatch with room for its route, but no ids and no payload.

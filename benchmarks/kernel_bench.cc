@@ -17,7 +17,9 @@ int main(int count, char** words) {
             first.once ? 20 : 5);
     for (const Options& options : runs) {
       rig.configure(options.link_delay_ns, options.link_rate, options.algorithm);
-      if (options.inner) {
+      if (options.decode) {
+        time_decoding(rig, options, copy_rate);
+      } else if (options.inner) {
         time_layers(rig, options);
       } else {
         (options.splits ? time_splits : time_round_trips)(rig, options, copy_rate);

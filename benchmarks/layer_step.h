@@ -89,16 +89,6 @@ class LayerStep {
   char* floats(int64_t rows, int width) const { return arrays_.make<char>(2 * rows * width); }
   int32_t* integers(int64_t count) const { return arrays_.make<int32_t>(count); }
 
-  static Field field(const void* tokens, void* rows, int64_t row_bytes) {
-    return {static_cast<const char*>(tokens),
-            static_cast<char*>(rows),
-            row_bytes,
-            ~uint64_t{0},
-            {},
-            nullptr,
-            nullptr};
-  }
-
   void prepare_routing(const Choices& choices) {
     Layout for_all{LayoutKind::kRagged, ranks_ * rows_, experts_, 1, false, false};
     count_ = make_dispatch(arrays_, for_all, ranks_, tokens_, top_k_, choices.experts);
@@ -123,9 +113,9 @@ class LayerStep {
                               is_packed_ ? ranks_ : 2 * choices.experts);
     dispatch_.ids = is_packed_ ? integers(rows_) : balance_.slot_ids;
     dispatch_.payload = {2 + is_packed_,
-                         {field(arrays_.upload(origins), origins_, 4),
-                          field(arrays_.upload(factors), factors_, 4 * top_k_),
-                          field(balance_.slot_ids, arrived_ids_, 4 * top_k_)}};
+                         {plain_field(arrays_.upload(origins), origins_, 4),
+                          plain_field(arrays_.upload(factors), factors_, 4 * top_k_),
+                          plain_field(balance_.slot_ids, arrived_ids_, 4 * top_k_)}};
     own_slots_ = is_packed_ ? integers(arrivals_ * top_k_) : dispatch_.route.expert_ids;
     sort_ = {arrivals_,
              top_k_,
@@ -136,7 +126,9 @@ class LayerStep {
              integers(arrivals_ * top_k_),
              integers(rows_),
              integers(rows_),
-             integers(2 * experts_ * kSortRuns)};
+             integers(2 * experts_ * kSortRuns),
+             nullptr,
+             nullptr};
   }
 
   void route() const {
@@ -149,7 +141,7 @@ class LayerStep {
                          caller_.stream);
     Dispatch dispatch = dispatch_;
     if (way_ == Way::kSeparateCalls)
-      dispatch.payload.fields[0] = field(x_, arrived_x_, row_bytes());
+      dispatch.payload.fields[0] = plain_field(x_, arrived_x_, row_bytes());
     moe::launch(caller_, dispatch);
     if (is_packed_) {
       find_own_slots(arrived_ids_, arrivals_, top_k_, dispatch_.route.expert_counts,
@@ -220,8 +212,8 @@ class LayerStep {
   void run_alone(const Fetch& fetch) const {
     run_alone(fetch.lending);
     if (fetch.x == x_) return;  // It came with the dispatch.
-    moe::launch(caller_,
-                Redispatch{dispatch_.placement, {1, {field(fetch.x, fetch.arrived, row_bytes())}}});
+    moe::launch(caller_, Redispatch{dispatch_.placement,
+                                    {1, {plain_field(fetch.x, fetch.arrived, row_bytes())}}});
   }
 
   void run_alone(const SendSums& sums) const {

@@ -21,11 +21,13 @@ constexpr char kUsage[] =
     "  --transport auto|direct|stream\n"
     "  --wire plain|fp8|nvfp4\n"
     "  --keep-quantized   with --wire fp8: time a dispatch with dequantize=False and a plain one\n"
-    "  --algorithm auto|direct|low_latency   the last is taken wherever the call fits its cells\n"
+    "  --algorithm auto|direct|low_latency   the last is taken wherever the call fits its cells,\n"
+    "                     and the second never, on either transport\n"
     "  --link-delay NS    delay every flag between ranks; needs JAX_MOE_COMM_FAULT_INJECTION=ON\n"
     "  --link-rate GB_S   hold the bytes that leave each rank, and those that enter it, to this\n"
     "                     rate; it needs the same build\n"
     "  --layer INNER      time routed_experts' kernels with SwiGLU, instead of round trips\n"
+    "  --decode    with --layer: time a small batch's forward pass, instead of a training step\n"
     "  --rotate    take turns among so many inputs and outputs that none is in the L2 cache\n"
     "  --routing FILE     int32 ids, [tokens, TOP_K], which are cut into a run for each rank\n"
     "  --sms N     SMs for each rank, instead of an even share of the GPU\n"
@@ -50,6 +52,7 @@ struct Options {
   int sms = 0;
   int skew = 1;
   bool keep_quantized = false;
+  bool decode = false;
   bool rotate = false;
   bool fenced = false;
   bool parts = false;
@@ -78,6 +81,8 @@ struct Options {
         inner = positive(value());
       } else if (*word == "--keep-quantized") {
         keep_quantized = true;
+      } else if (*word == "--decode") {
+        decode = true;
       } else if (*word == "--rotate") {
         rotate = true;
       } else if (*word == "--sms") {
@@ -108,7 +113,8 @@ struct Options {
     }
     require(routing.empty() || skew == 1, "--routing and --skew exclude each other");
     bool is_direct = chosen_transport() == Transport::kDirect;
-    require(is_direct || algorithm == LowLatency::kBySize, "--algorithm needs --transport direct");
+    require(!decode || (inner && routing.empty() && skew == 1 && numbers[2] <= kMostRouterColumns),
+            "--decode needs --layer and at most 1024 EXPERTS, and routes by itself");
     if (inner) {
       require(is_direct && wire == Wire::kPlain && !splits && !rotate,
               "--layer needs --transport direct, and takes none of --wire, --splits and --rotate");

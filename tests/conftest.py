@@ -201,9 +201,9 @@ def rig(request):
     domain_size = int(domains[0].removeprefix("by")) if domains else None
     rig = rigs.Rig(kind, transport, domain_size=domain_size, shared=True)
     rig.overlap = request.param.endswith("-overlap")
-    # Most tests have batches near the size at which `direct` changes its algorithm, so each of the
-    # two has rigs that take it wherever they can.
-    if request.param in ("processes-direct", "processes-by4-direct"):
+    # Most tests have batches near the size at which a transport changes its algorithm, so each
+    # algorithm has rigs that take it wherever they can.
+    if request.param in ("processes-direct", "processes-by4-direct") or transport == "stream":
         rig.low_latency = LowLatency.NEVER
     elif request.param == "threads-direct":
         rig.low_latency = LowLatency.WHERE_IT_FITS

@@ -84,7 +84,22 @@ struct Fused {
   uint32_t* window_counts;    // Scratch memory for kRowWindows integers.
 };
 
-using AnyCall = std::variant<Dispatch, Redispatch, WeightedRedispatch, Combine, Lending, Fused>;
+// The calls before and after the matmuls of a small batch. Both are in PerRank, and always take the
+// low-latency algorithm. The dispatch may send what the preparation chooses and quantises, and the
+// preparation sorts the ids that arrive.
+struct SmallDispatch {
+  mma::Preparation preparation;
+  Dispatch dispatch;
+};
+
+// The combine's rows are these sums, which are never stored.
+struct SmallCombine {
+  mma::SumByToken sums;
+  Combine combine;
+};
+
+using AnyCall = std::variant<Dispatch, Redispatch, WeightedRedispatch, Combine, Lending, Fused,
+                             SmallDispatch, SmallCombine>;
 
 struct Caller {
   RankView self;
@@ -117,12 +132,14 @@ namespace fused {
 void launch(const Caller& caller, const Fused& call);
 }  // namespace fused
 
-// For small calls of the `direct` transport. launch() needs a call that fits().
+// For small calls over peer memory. A dispatch or a combine must be one that fits().
 namespace low_latency {
 bool fits(const Caller& caller, const Dispatch& dispatch);
 bool fits(const Caller& caller, const Combine& combine);
 void launch(const Caller& caller, const Dispatch& dispatch);
 void launch(const Caller& caller, const Combine& combine);
+void launch(const Caller& caller, const SmallDispatch& small);
+void launch(const Caller& caller, const SmallCombine& small);
 }  // namespace low_latency
 
 namespace stream {
@@ -130,12 +147,6 @@ void launch(const Caller& caller, const Dispatch& dispatch);
 void launch(const Caller& caller, const Redispatch& redispatch);
 void launch(const Caller& caller, const WeightedRedispatch& redispatch);
 void launch(const Caller& caller, const Combine& combine);
-inline void launch(const Caller&, const Lending&) {
-  throw std::runtime_error("only the direct transport has a kernel that lends experts");
-}
-inline void launch(const Caller&, const Fused&) {
-  throw std::runtime_error("only the direct transport has fused calls");
-}
 }  // namespace stream
 
 }  // namespace moe

@@ -5,7 +5,19 @@
 namespace moe {
 namespace {
 
-#ifndef MOE_NVSHMEM  // NVSHMEM reaches only the workspace, and `direct` needs the peers' buffers.
+template <class Call, class... Calls>
+constexpr bool kIsOneOf = (std::is_same_v<Call, Calls> || ...);
+
+template <class Call>
+void launch_on_stream(const Caller& caller, const Call& call) {
+  if constexpr (kIsOneOf<Call, Dispatch, Redispatch, WeightedRedispatch, Combine>) {
+    stream::launch(caller, call);
+  } else {
+    throw std::runtime_error("this transport has no kernel for the call");
+  }
+}
+
+#ifndef MOE_NVSHMEM  // NVSHMEM reaches only the workspace, and the others store to peers directly.
 
 // Low latency saves trips over the links, but copies each row once more, and each block routes all
 // ranks' tokens. Without duplicates there are few trips to save. The limits are where the two cross
@@ -20,33 +32,37 @@ namespace {
 //   Mixtral      Ragged     17.2 / 20.7  19.5 / 20.8  22.4 / 21.2  27.1 / 21.5  40.9 / 23.3
 //                PerRank    13.9 / 17.0  15.4 / 17.5  18.0 / 18.2  22.4 / 19.0  35.8 / 20.5
 //
-// Mixtral has one expert a rank there, and so no duplicates.
+// Mixtral has one expert a rank there, and so no duplicates. `stream` has as many trips to save as
+// a call with duplicates. On fenced links, a fence for each message would cost what is saved.
 template <class Call>
-void launch_by_size(const Caller& caller, const Call& call, int64_t row_bytes) {
-  bool saves_more = call.placement.expects_duplicates;
+bool takes_low_latency(const Caller& caller, const Call& call, int64_t row_bytes) {
+  bool saves_more = call.placement.expects_duplicates || caller.transport == Transport::kStream;
   int most_tokens = saves_more ? 40 : 8, most_bytes = saves_more ? 320 << 10 : 96 << 10;
-  bool is_small =
-      call.placement.tokens <= most_tokens && call.placement.tokens * row_bytes <= most_bytes;
+  bool is_small = call.placement.tokens <= most_tokens &&
+                  call.placement.tokens * row_bytes <= most_bytes && !caller.self.fenced;
   LowLatency mode = caller.self.low_latency;
   bool is_wanted = mode == LowLatency::kWhereItFits || (mode == LowLatency::kBySize && is_small);
-  if (is_wanted && caller.collective == CallKind::kNone && low_latency::fits(caller, call))
-    return low_latency::launch(caller, call);
-  direct::launch(caller, call);
+  return is_wanted && caller.collective == CallKind::kNone && low_latency::fits(caller, call);
 }
 
-void launch_on_direct(const Caller& caller, const Dispatch& dispatch) {
-  launch_by_size(caller, dispatch, dispatch.payload.row_bytes());
-}
-
-void launch_on_direct(const Caller& caller, const Combine& combine) {
-  launch_by_size(caller, combine, combine.row_bytes);
-}
-
-void launch_on_direct(const Caller& caller, const Fused& call) { fused::launch(caller, call); }
+int64_t row_bytes_of(const Dispatch& dispatch) { return dispatch.payload.row_bytes(); }
+int64_t row_bytes_of(const Combine& combine) { return combine.row_bytes; }
 
 template <class Call>
-void launch_on_direct(const Caller& caller, const Call& call) {
-  direct::launch(caller, call);
+void launch_over_peer_memory(const Caller& caller, const Call& call) {
+  if constexpr (kIsOneOf<Call, Dispatch, Combine>) {
+    if (takes_low_latency(caller, call, row_bytes_of(call)))
+      return low_latency::launch(caller, call);
+  }
+  if constexpr (kIsOneOf<Call, SmallDispatch, SmallCombine>) {
+    low_latency::launch(caller, call);
+  } else if (caller.transport == Transport::kStream) {
+    launch_on_stream(caller, call);
+  } else if constexpr (std::is_same_v<Call, Fused>) {
+    fused::launch(caller, call);
+  } else {
+    direct::launch(caller, call);
+  }
 }
 
 #endif
@@ -54,11 +70,11 @@ void launch_on_direct(const Caller& caller, const Call& call) {
 }  // namespace
 
 void launch(const Caller& caller, const AnyCall& call) {
-#ifndef MOE_NVSHMEM
-  if (caller.transport == Transport::kDirect)
-    return std::visit([&](auto& own) { launch_on_direct(caller, own); }, call);
+#ifdef MOE_NVSHMEM
+  std::visit([&](auto& own) { launch_on_stream(caller, own); }, call);
+#else
+  std::visit([&](auto& own) { launch_over_peer_memory(caller, own); }, call);
 #endif
-  std::visit([&](auto& own) { stream::launch(caller, own); }, call);
 }
 
 }  // namespace moe

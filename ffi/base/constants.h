@@ -37,7 +37,16 @@ enum class LowLatency : uint8_t { kBySize, kNever, kWhereItFits };
 
 // Which array a grouped matmul computes from the other two: see mma/calls.h.
 enum class MatmulResult : int32_t { kInputs, kWeights, kOutputs };
-enum class ActivationKind : int32_t { kNone, kSwiglu, kClampedSwiglu, kSquaredRelu };
+enum class ActivationKind : int32_t {
+  kNone,
+  kSwiglu,
+  kClampedSwiglu,
+  kSquaredRelu,
+  kLimitedSwiglu,
+  kLimitedSilu,
+  kGeglu,
+  kTanhGeglu,
+};
 // What each buffer of a grouped matmul's custom call is, by the names in mma/calls.h.
 enum class MatmulRole : int32_t {
   kGroupSizes,
@@ -53,13 +62,69 @@ enum class MatmulRole : int32_t {
   kHiddenGradients,
   kDots,
   kTileCounter,
+  kWeightScales,
+  kInputScales,
+  kActivatedScales,
 };
 // Which matmul kernels run. Tests ask for those of other GPUs, and for the 99 KiB of shared memory
 // that the smallest of them have.
 enum class MatmulKernels : int32_t { kFastest, kMmaSync, kMmaSyncSmall };
 constexpr int kMatmulWidthMultiple = 8;  // Rows are copied 16 bytes at a time.
-constexpr int kChunkColumns = 64;        // A matmul's tiles are made of chunks of this width.
-constexpr int kSortRuns = 128;           // Choices are sorted in at most so many runs.
+constexpr int kFp8WidthMultiple = 16;
+constexpr int kChunkColumns = 64;  // A matmul's tiles are made of chunks of this width.
+constexpr int kSortRuns = 128;     // Choices are sorted in at most so many runs.
+
+// What each buffer is that a forward pass has beside those of its matmuls: see xla/pass_frame.cc.
+enum class PassRole : int32_t {
+  kRouterInputs,
+  kRouter,
+  kRouterBias,
+  kSelectionBias,
+  kIsReal,
+  kReplayedIds,
+  kSlotExperts,
+  kPartialLogits,
+  kCountdowns,
+  kLogits,
+  kExpertIds,
+  kSlotIds,
+  kWeights,
+  kTokens,
+  kCodes,
+  kScales,
+  kArrivedIds,
+  kArrivedWeights,
+  kPayload,
+  kArrivedPayload,
+  kGroupSizes,
+  kChoiceRows,
+  kRowChoices,
+  kRowTokens,
+  kRowWeights,
+  kRunCounts,
+  kTerms,
+  kTermWeights,
+  kSums,
+};
+enum class RouterScore : int32_t { kSoftmax, kSigmoid, kSqrtSoftplus };
+// A small batch has at most so many tokens on a rank. One kernel routes them and sorts their
+// choices, if its router has at most so many columns and groups.
+constexpr int kMostSmallTokens = 128;
+constexpr int kMostRouterColumns = 1024;
+constexpr int kMostRouterGroups = 32;
+// A block multiplies so many tokens by so many rows of the router's matrix at a time.
+constexpr int kRouterTokens = 8;
+constexpr int kRouterRows = 512;
+
+// A rank's room for the messages of one low-latency call. A long message holds so many bytes of a
+// row, and takes so many with its flags.
+constexpr int kCellsBytes = 8 * 1024 * 1024;
+constexpr int kLongMessageBytes = 1792;
+constexpr int kLongCellBytes = 2048;
+// The most choices of a whole group that a small batch may have. Each block keeps them all.
+constexpr int kMostSmallChoices = 16 * 1024;
+// The most words in the header of a low-latency call.
+constexpr int kMaxBodyWords = kMaxExperts / 2;
 
 // What a fused call hides behind its matmul: see algos/calls.h.
 enum class FusedExchange : int32_t { kFetch, kSendSums, kLending };

@@ -3,7 +3,8 @@
 // fence. A peer that is a call ahead uses the other parity's places.
 //
 // A header goes to every rank, as flagged words. Rows go to cells, as 128-byte lines that each end
-// with the epoch, like those of NCCL's LL128. That needs links that are not fenced.
+// with the epoch, like those of NCCL's LL128. On a fenced link, a fence parts the rest from the
+// flags.
 #pragma once
 
 #include <cuda/std/bit>
@@ -94,11 +95,20 @@ struct Message {
     uint4* to = first_word(comm, peer, cell(comm, number, comm.rank()));
     pace(comm.self(), Direction::kOut, peer,
          (lane_id() == 0) * ceil_div(min(bytes, kBytes), kLineDataBytes) * kLineBytes);
+    bool is_fenced = comm.self().fenced;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       uint4 word = words[i];
       if (is_flag_lane()) word = flag_word();
-      store_lines(comm.self(), to + i * 32, word, line_offset(i) < bytes);
+      store_lines(comm.self(), to + i * 32, word,
+                  line_offset(i) < bytes && !(is_fenced && is_flag_lane()));
+    }
+    if (!is_fenced) return;
+    __syncwarp();
+    fence_release();
+#pragma unroll 1
+    for (int i = 0; i < kWords; ++i) {
+      if (is_flag_lane() && line_offset(i) < bytes) store_relaxed(to[i * 32], flag_word());
     }
   }
 
@@ -123,6 +133,7 @@ struct Message {
       };
       if (!comm.poll_together(has_come, [&] { return own.cell % comm.size(); })) return false;
     }
+    if (comm.self().fenced) fence_acquire();
     __syncwarp();  // As in NCCL's LL128, only this orders the lanes' next loads after the flags.
     return true;
   }

@@ -1,5 +1,5 @@
-// The workspace is memory on each rank that all peers can write to, with its mailboxes, and FIFOs
-// or cells.
+// The workspace is memory on each rank that all peers can write to, with its mailboxes, FIFOs
+// and cells.
 //
 // A flag is a 64-bit word that only grows, mostly to an epoch: the number of a call, counted alike
 // on all ranks. So flags are never cleared, and waits compare them with >=. Each lies in its
@@ -73,8 +73,6 @@ struct alignas(16) FlaggedWord {
   }
   MOE_HOST_DEVICE uint64_t value() const { return uint64_t{high} << 32 | low; }
 };
-
-constexpr int kMaxBodyWords = kMaxExperts / 2;
 
 // What a rank tells each peer as it enters a call.
 struct HandshakeMessage {

@@ -36,21 +36,49 @@ struct Swiglu {
   }
 };
 
+// That of min(x, limit).
+MOE_INLINE float slope_of_clamp(float x, float limit) {
+  return x < limit ? 1 : x == limit ? 0.5f : 0;
+}
+MOE_INLINE float clip_or_nan(float x, float limit) {
+  return max_or_nan(min_or_nan(x, limit), -limit);
+}
+
 struct ClampedSwiglu {
   static constexpr int kProjections = 2;
   float limit;
   float alpha;
+  float offset;
 
   __device__ Activated operator()(float raw_gate, float raw_up) const {
-    float gate = min_or_nan(raw_gate, limit),
-          up = max_or_nan(min_or_nan(raw_up, limit), -limit) + 1;
+    float gate = min_or_nan(raw_gate, limit), up = clip_or_nan(raw_up, limit) + offset;
     float share = sigmoid(alpha * gate), gated = gate * share;
     return {gated * up,
-            {up * fmaf(alpha * gated, 1 - share, share) * slope_of_clamp(raw_gate),
-             gated * slope_of_clamp(fabsf(raw_up))}};
+            {up * fmaf(alpha * gated, 1 - share, share) * slope_of_clamp(raw_gate, limit),
+             gated * slope_of_clamp(fabsf(raw_up), limit)}};
   }
+};
 
-  __device__ float slope_of_clamp(float x) const { return x < limit ? 1 : x == limit ? 0.5f : 0; }
+// The rarer kinds share this one form, since each form adds about 1000 instructions to a kernel.
+struct PolynomialGlu {
+  static constexpr int kProjections = 2;
+  const GatePolynomial& form;
+
+  __device__ Activated operator()(float gate, float raw_up) const {
+    float square = fminf(gate * gate, GatePolynomial::kLargestSquare);
+    float factor = form.coefficients[GatePolynomial::kDegree], slope_of_factor = 0;
+#pragma unroll
+    for (int i = GatePolynomial::kDegree - 1; i >= 0; --i) {
+      slope_of_factor = fmaf(slope_of_factor, square, factor);
+      factor = fmaf(factor, square, form.coefficients[i]);
+    }
+    float share = sigmoid(gate * factor), raw_gated = gate * share;
+    float slope = fmaf(raw_gated * (1 - share), fmaf(2 * square, slope_of_factor, factor), share);
+    float gated = min_or_nan(raw_gated, form.limit), up = clip_or_nan(raw_up, form.limit);
+    return {gated * up,
+            {up * slope * slope_of_clamp(raw_gated, form.limit),
+             gated * slope_of_clamp(fabsf(raw_up), form.limit)}};
+  }
 };
 
 struct SquaredRelu {
@@ -64,13 +92,18 @@ struct SquaredRelu {
 
 // Calls `use` with the activation's function, if there is one.
 template <class Use>
-MOE_INLINE void with_activation(const Activation& activation, Use use) {
-  if (activation.kind == ActivationKind::kSwiglu) {
+MOE_INLINE void with_activation(const Problem& problem, Use use) {
+  const Activation& activation = problem.activation;
+  using Kind = ActivationKind;
+  Kind kind = activation.kind;
+  if (kind == Kind::kSwiglu) {
     use(Swiglu{});
-  } else if (activation.kind == ActivationKind::kClampedSwiglu) {
-    use(ClampedSwiglu{activation.limit, activation.alpha});
-  } else if (activation.kind == ActivationKind::kSquaredRelu) {
+  } else if (kind == Kind::kClampedSwiglu || kind == Kind::kLimitedSwiglu) {
+    use(ClampedSwiglu{activation.limit, activation.alpha, float(kind == Kind::kClampedSwiglu)});
+  } else if (kind == Kind::kSquaredRelu) {
     use(SquaredRelu{});
+  } else if (kind != Kind::kNone) {
+    use(PolynomialGlu{problem.gate_polynomial});
   }
 }
 

@@ -4,6 +4,8 @@
 // No size is 0. Sums are in float32 and in a fixed order, so every run gives the same bits.
 #pragma once
 
+#include <optional>
+
 #include "comm/row_windows.h"
 #include "comm/workspace.h"
 
@@ -14,8 +16,12 @@ constexpr int kMostProjections = 2;
 // A function of one projection, or of two, which are then the gate and up.
 struct Activation {
   ActivationKind kind;
-  float limit;  // Only the clamped kind has these two.
-  float alpha;
+  float limit;  // For the kinds that clamp.
+  float alpha;  // For the sigmoid of kClampedSwiglu and kLimitedSwiglu.
+
+  int projections() const {
+    return kind == ActivationKind::kNone ? 0 : kind == ActivationKind::kSquaredRelu ? 1 : 2;
+  }
 };
 
 // How a matmul shares its GPU with an exchange, whose kernel is next to it in the stream. The one
@@ -31,6 +37,17 @@ struct Beside {
   RowWindows stored;
   uint64_t longest_wait_ns;  // For the exchange, which has a shorter deadline of its own.
   InjectedDelays delays;
+};
+
+// For a matmul of a small batch, whose time goes to reading its weights. On Hopper its blocks let
+// the next kernel start as they end, and keep the memory busy until that kernel loads.
+struct Chain {
+  bool is_small;      // Without this, the rest is unused.
+  bool starts_early;  // Whether it may start while the kernel before it ends.
+  // The next matmul's weights, or null. Each group's matrix has so many bytes.
+  const char* next_weights;
+  int64_t next_matrix_bytes;
+  int tune;
 };
 
 // One of three kinds of array, computed from the other two for each group of consecutive rows:
@@ -66,11 +83,23 @@ struct GroupedMatmul {
   const int32_t* output_tokens;
   int tokens;
 
-  // When outputs are computed, each gains its group's bias. With an activation, that of the rounded
-  // outputs is stored too, and they themselves may be left out.
+  // When outputs are computed, each is multiplied by its `row_weights`, if there are any, and gains
+  // its group's bias. With an activation, that of the rounded outputs is stored too, and they
+  // themselves may be left out.
   const char* biases[kMostProjections];  // [groups, output_width]
   Activation activation;
   char* activated;  // [rows, output_width]
+
+  // With scales, the weights are e4m3 codes, and outputs are computed. Each block of kFp8Block
+  // squared has a scale, and those lie as the weights do.
+  //
+  // With `input_scales`, the inputs are codes too, and the weights lie as [groups, output_width,
+  // input_width]. Widths of codes are multiples of kFp8WidthMultiple. The call then gives either
+  // one projection's outputs, or only the activation, quantised. Otherwise it has one projection
+  // and no activation, and rounds the weights' values to `type`.
+  const float* weight_scales[kMostProjections];
+  const float* input_scales;  // [rows, blocks of input_width]
+  float* activated_scales;    // [rows, blocks of output_width]
 
   // When inputs are computed with an activation, the product g is the gradient of a =
   // activation(hidden) for a row of weight 1. It is not stored. With s for the row's weight:
@@ -92,6 +121,7 @@ struct GroupedMatmul {
   MatmulKernels kernels;
   int32_t* tile_counter;  // Scratch memory for one integer. Beside an exchange it must be zero.
   Beside beside;          // Only if it takes_wgmma().
+  Chain chain;
 
   int groups() const {
     int sum = 0;
@@ -113,6 +143,8 @@ struct SortChoices {
   int32_t* row_choices;  // [rows], as flat indices of `ids`; -1 for unused rows
   int32_t* row_tokens;   // [rows]; -1 for unused rows
   int32_t* run_counts;   // Scratch memory: [groups, kSortRuns]
+  const float* weights;  // [tokens, top_k], or null. Those of the used rows go to the next array.
+  float* row_weights;    // [rows]
 };
 
 // Adds up each token's rows in the order of its choices, as a rank does in `combine`.
@@ -128,9 +160,82 @@ struct SumByToken {
   char* sums;                  // [tokens, width]
 };
 
+// Rows as the fp8 wire has them: e4m3 codes, and a scale for each kFp8Block of those.
+struct Quantise {
+  FloatType type;
+  int rows;
+  int width;           // A multiple of kFp8WidthMultiple.
+  const char* values;  // Null for nothing to do.
+  char* codes;
+  float* scales;
+};
+
+struct FloatArray {
+  const char* data;
+  FloatType type;
+};
+
+// What jax_moe_comm.Router chooses for a small batch. The options have that class's meanings.
+struct ChooseExperts {
+  int tokens;
+  int top_k;
+  int hidden;
+  int columns;
+  FloatArray x;                 // [tokens, hidden]; null if the choices are given
+  FloatArray matrix;            // [hidden, columns]
+  FloatArray logit_bias;        // [columns], or null
+  FloatArray selection_bias;    // [columns], or null
+  const bool* is_real;          // [tokens], or null. The other tokens choose nothing.
+  const int32_t* replayed_ids;  // [tokens, top_k], or null
+
+  RouterScore score;
+  bool selects_by_scores;
+  bool normalizes;
+  int num_groups;
+  int top_groups;
+  int scores_per_group;
+  float logit_cap;  // 0 for none
+  float epsilon;
+  float scale;
+
+  // The columns from `experts` on are identity experts, which get no slot. An id that is no
+  // column's, or whose expert is in no slot, gets the slot `slots`.
+  int experts;
+  int slots;
+  const int32_t* slot_experts;  // [slots], a plan; null if expert e is in slot e
+  int rank;                     // It varies the choice among an expert's slots.
+
+  float* partial_logits;  // Scratch memory: [ceil(hidden / kRouterRows), tokens, columns]
+  uint64_t* countdowns;   // Scratch memory: [ceil(tokens / kRouterTokens) + 1]
+  float* logits;          // [tokens, columns]
+  int32_t* expert_ids;    // [tokens, top_k], like the next two
+  int32_t* slot_ids;
+  float* weights;
+};
+
+// What comes before the matmuls. The first two parts may have nothing to do.
+struct Preparation {
+  ChooseExperts choose;
+  Quantise quantise;
+  SortChoices sort;
+};
+
+// The experts' forward pass, which keeps nothing for a backward pass. For a small batch, the
+// preparation is one kernel, and each kernel starts while the one before it ends.
+struct ForwardPass {
+  bool is_small;
+  std::optional<Preparation> preparation;
+  GroupedMatmul up;
+  GroupedMatmul down;
+  std::optional<SumByToken> sum;
+};
+
 bool takes_wgmma(const GroupedMatmul& matmul);  // On the current GPU.
 void launch(const GroupedMatmul& matmul, cudaStream_t stream);
 void launch(const SortChoices& sort, cudaStream_t stream);
-void launch(const SumByToken& sum, cudaStream_t stream);
+// If it `starts_early`, the kernel before it may still be writing the terms, but not the tables.
+void launch(const SumByToken& sum, cudaStream_t stream, bool starts_early = false);
+void launch(const Quantise& quantise, cudaStream_t stream);
+void launch(const ForwardPass& pass, cudaStream_t stream);
 
 }  // namespace moe::mma

@@ -11,6 +11,41 @@ MOE_INLINE bool reads_hidden(const Problem& problem) {
   return kResult == MatmulResult::kInputs && problem.activation.kind != ActivationKind::kNone;
 }
 
+// The weights of the two rows that this lane has of a strip.
+struct RowWeights {
+  float of_half[2];
+
+  __device__ RowWeights(const Problem& problem, int first_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      of_half[half] =
+          __ldg(problem.row_weights + min(first_row + row_of_pair(half), problem.rows - 1));
+  }
+
+  template <int kSums>
+  __device__ void multiply(float (&sums)[kSums]) const {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] *= of_half[i / 2 % 2];
+  }
+};
+
+// For the sums of one strip.
+template <class Element>
+MOE_INLINE void add_bias(const Problem& problem, int group, int projection, int first_column,
+                         float* sums) {
+  using OwnStrip = Strip<Element>;
+  auto* biases = reinterpret_cast<const Element*>(problem.biases[projection]) +
+                 int64_t(group) * problem.output_width;
+#pragma unroll
+  for (int pair = 0; pair < kStripPairs; pair += 2) {
+    int column = min(first_column + column_of_pair(pair), problem.output_width - 2);
+    float2 bias =
+        OwnStrip::widen(__ldg(reinterpret_cast<const typename OwnStrip::Pair*>(biases + column)));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[2 * pair + i] += i % 2 ? bias.y : bias.x;
+  }
+}
+
 // For a warp's 16 rows of `kChunks` consecutive chunks of a tile. Once it has taken their sums, it
 // has some pieces of work left, which a kernel may do beside the next tile's steps.
 //
@@ -33,14 +68,19 @@ class Epilogue {
     chunk_ = first_chunk;
     tile_.chunks = min(tile.chunks, first_chunk + kChunks);
     if (reads_hidden<kResult>(problem_)) {
-      with_activation(problem_.activation, [&](auto function) { differentiate(function, sums); });
+      with_activation(problem_, [&](auto function) { differentiate(function, sums); });
 #pragma unroll
       for (OwnStrip& strip : rounded_) strip = {};  // This frees their registers until here.
       return;
     }
+    if (kResult == MatmulResult::kOutputs && problem_.row_weights)
+      RowWeights(problem_, tile_.row).multiply(sums);
     if (kResult == MatmulResult::kOutputs && problem_.biases[0] && tile.steps > 0) {
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) add_bias(sums + i * kStripSums, column_chunk(i));
+      for (int i = 0; i < kChunks; ++i) {
+        ColumnChunk own = column_chunk(i);
+        add_bias<Element>(problem_, tile_.group, own.projection, own.column, sums + i * kStripSums);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kChunks * kStripPairs; ++i)
@@ -74,7 +114,7 @@ class Epilogue {
         }
       }
     } else if (kResult == MatmulResult::kOutputs && chunk_ + piece_ - 2 < tile_.chunks) {
-      with_activation(problem_.activation, [&](auto function) { activate(function); });
+      with_activation(problem_, [&](auto function) { activate(function); });
       memory_.store(in_rows(kActivated, column_chunk(piece_ - 2).column), rounded_[0]);
       rounded_[0] = rounded_[1];
     }
@@ -102,19 +142,6 @@ class Epilogue {
     return {tile_, chunk_ + index, kResult == MatmulResult::kInputs ? 1 : problem_.projections};
   }
 
-  __device__ void add_bias(float* sums, const ColumnChunk& chunk) const {
-    auto* biases = reinterpret_cast<const Element*>(problem_.biases[chunk.projection]) +
-                   int64_t(tile_.group) * problem_.output_width;
-#pragma unroll
-    for (int pair = 0; pair < kStripPairs; pair += 2) {
-      int column = min(chunk.column + column_of_pair(pair), problem_.output_width - 2);
-      float2 bias =
-          OwnStrip::widen(__ldg(reinterpret_cast<const typename OwnStrip::Pair*>(biases + column)));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[2 * pair + i] += i % 2 ? bias.y : bias.x;
-    }
-  }
-
   // It takes the rounded projections, which are all that the backward pass has.
   template <class Function>
   __device__ void activate(Function function) {
@@ -127,11 +154,7 @@ class Epilogue {
 
   template <class Function>
   __device__ void differentiate(Function function, Sums& sums) {
-    float row_weights[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      row_weights[half] =
-          __ldg(problem_.row_weights + min(tile_.row + row_of_pair(half), problem_.rows - 1));
+    RowWeights row_weights(problem_, tile_.row);
     // Unrolled, this loop would wait for the instruction cache. So each chunk's sums move to the
     // front.
 #pragma unroll 1
@@ -144,7 +167,8 @@ class Epilogue {
       for (int pair = 0; pair < kStripPairs; ++pair) {
         float2 first = hidden[0].get(pair), second = hidden[1].get(pair);
         Activated x = function(first.x, second.x), y = function(first.y, second.y);
-        float weight = row_weights[pair % 2], g_x = sums[2 * pair], g_y = sums[2 * pair + 1];
+        float weight = row_weights.of_half[pair % 2], g_x = sums[2 * pair],
+              g_y = sums[2 * pair + 1];
         dots[pair % 2] = fmaf(g_y, y.value, fmaf(g_x, x.value, dots[pair % 2]));
         weighted.set(pair, weight * x.value, weight * y.value);
 #pragma unroll

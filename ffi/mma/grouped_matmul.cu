@@ -27,9 +27,20 @@ int projections_in_result(const GroupedMatmul& matmul) {
   return matmul.result == MatmulResult::kInputs ? 1 : matmul.projections;
 }
 
+// The columns of a tile come in multiples of so many chunks.
+int chunks_at_a_time(const GroupedMatmul& matmul) {
+  return projections_in_result(matmul) * (matmul.input_scales ? kHalfChunks : 1);
+}
+
 int result_chunks(const GroupedMatmul& matmul) {
   int width = matmul.result == MatmulResult::kInputs ? matmul.input_width : matmul.output_width;
-  return projections_in_result(matmul) * ceil_div(width, kChunkColumns);
+  return round_up(projections_in_result(matmul) * ceil_div(width, kChunkColumns),
+                  chunks_at_a_time(matmul));
+}
+
+int step_depth(const GroupedMatmul& matmul) {
+  if (matmul.input_scales) return kDepth<Fp8>;
+  return matmul.type == FloatType::kFloat32 ? kDepth<float> : kDepth<__half>;
 }
 
 // The sizes of the groups are on the device, so this takes `rows` to be spread over them at random.
@@ -47,8 +58,7 @@ Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int co
   }
   int across = ceil_div(result_chunks(matmul), column_chunks);
   double tiles = tiles_down * across;
-  double steps =
-      std::ceil(depth / (matmul.type == FloatType::kFloat32 ? kDepth<float> : kDepth<__half>));
+  double steps = std::ceil(depth / step_depth(matmul));
   // The last tile across may be narrower, which counts only where others fill the time it leaves.
   double mean_chunks = row_chunks + double(result_chunks(matmul)) / across;
   double chunks = row_chunks + column_chunks + (std::ceil(tiles / sms) - 1) * mean_chunks;
@@ -57,18 +67,35 @@ Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int co
 
 // Large tiles load the least for their arithmetic, but small ones may keep more SMs busy.
 Tiling choose_tiling(const GroupedMatmul& matmul, int sms) {
-  int rows = std::clamp(matmul.expected_rows, 1, matmul.rows), unit = projections_in_result(matmul);
+  int rows = std::clamp(matmul.expected_rows, 1, matmul.rows), unit = chunks_at_a_time(matmul);
   bool is_low = matmul.result == MatmulResult::kWeights
                     ? matmul.input_width <= kChunkLines
                     : rows <= kChunkLines || rows <= int64_t(matmul.groups()) * kChunkLines / 4;
   int row_chunks = is_low ? 1 : kMostRowChunks;
   Tiling best{0, 0, 0, INFINITY};
+  if (int tuned = matmul.chain.tune & 7)
+    return estimate(matmul, rows, row_chunks,
+                    std::min(round_up(tuned, unit), result_chunks(matmul)), sms);
   for (int chunks = std::min(kMostColumnChunks, result_chunks(matmul)); chunks > 0;
        chunks -= unit) {
     Tiling tiling = estimate(matmul, rows, row_chunks, chunks, sms);
     if (tiling.nanoseconds < best.nanoseconds) best = tiling;
   }
   return best;
+}
+
+GatePolynomial gate_polynomial(const Activation& activation) {
+  // A minimax fit to the logit of the normal distribution function. GELU is then off by under 1e-7,
+  // and its derivative by 4e-7.
+  if (activation.kind == ActivationKind::kGeglu) {
+    return {{1.595769f, 7.2667823e-2f, -6.5909493e-5f, -1.1055589e-4f, 7.9462276e-6f,
+             -2.6729381e-7f, 3.6187282e-9f},
+            INFINITY};
+  }
+  constexpr float kRootOf8OverPi = 1.5957691f;  // (1 + tanh(x)) / 2 is sigmoid(2 x).
+  if (activation.kind == ActivationKind::kTanhGeglu)
+    return {{kRootOf8OverPi, 0.044715f * kRootOf8OverPi}, INFINITY};
+  return {{1}, activation.limit};
 }
 
 // All but the weights and the schedule.
@@ -84,19 +111,27 @@ Problem describe(const GroupedMatmul& matmul) {
   problem.gathers_right = matmul.result == MatmulResult::kWeights && matmul.output_tokens;
   problem.gathers_left = problem.row_tokens && !problem.gathers_right;
   problem.activation = matmul.activation;
+  problem.gate_polynomial = gate_polynomial(matmul.activation);
   problem.row_weights = matmul.row_weights;
   problem.dots = matmul.dots;
   problem.allows_tf32 = matmul.allows_tf32;
   problem.result_chunks = result_chunks(matmul);
   problem.beside = matmul.beside;
+  problem.chain = matmul.chain;
+  problem.type = matmul.type;
+  problem.input_scales = matmul.input_scales;
+  problem.activated_scales = matmul.activated_scales;
 
   auto rows_of = [&](char* data, int width, bool is_gathered = false) {
     return Matrices{data, 1, is_gathered ? matmul.tokens : matmul.rows, width};
   };
   problem.arrays[kInputs] = rows_of(matmul.inputs, matmul.input_width, matmul.input_tokens);
-  problem.arrays[kActivated] = rows_of(matmul.activated, matmul.output_width);
+  // Codes are stored in pairs, as if they were 16-bit floats.
+  problem.arrays[kActivated] =
+      rows_of(matmul.activated, matmul.output_width / (matmul.activated_scales ? 2 : 1));
   for (int i = 0; i < kMostProjections; ++i) {
     problem.biases[i] = matmul.biases[i];
+    problem.weight_scales[i] = matmul.weight_scales[i];
     problem.arrays[kOutputs + i] =
         rows_of(matmul.outputs[i], matmul.output_width, matmul.output_tokens);
     problem.arrays[kHidden + i] = rows_of(matmul.hidden[i], matmul.input_width);
@@ -109,13 +144,15 @@ Problem describe(const GroupedMatmul& matmul) {
 void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
   problem.first_group = problem.end_group;
   problem.second_member_group = problem.first_group + matmul.members[first].groups;
+  int height = matmul.input_width, width = matmul.output_width;
+  if (matmul.input_scales) std::swap(height, width);
   for (size_t i = 0; i < kMembersPerLaunch; ++i) {
     auto member =
         first + i < matmul.members.size() ? matmul.members[first + i] : GroupedMatmul::Member{};
     problem.end_group += member.groups;
     for (int projection = 0; projection < kMostProjections; ++projection) {
-      problem.arrays[kWeights + i * kMostProjections + projection] = {
-          member.weights[projection], member.groups, matmul.input_width, matmul.output_width};
+      problem.arrays[kWeights + i * kMostProjections + projection] = {member.weights[projection],
+                                                                      member.groups, height, width};
     }
   }
   bool is_last = first + kMembersPerLaunch >= matmul.members.size();
@@ -128,8 +165,10 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
 }  // namespace
 
 bool takes_wgmma(const GroupedMatmul& matmul) {
+  bool has_instruction =
+      matmul.input_scales || (matmul.type != FloatType::kFloat32 && !matmul.weight_scales[0]);
   return prepare_current_device().has_hopper_kernels && matmul.kernels == MatmulKernels::kFastest &&
-         matmul.type != FloatType::kFloat32;
+         has_instruction;
 }
 
 void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
@@ -147,20 +186,23 @@ void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
 
   // Brief blocks follow one another on each shared SM. The GPU starts them as SMs become free, and
   // a call that is waiting goes first. The last ones stay, in case the estimate was too low.
-  int shared_sms = std::min(matmul.shared_sms, sms / 2);
+  int shared_sms = matmul.chain.is_small ? 0 : std::min(matmul.shared_sms, sms / 2);
   int brief_blocks = shared_sms * int(std::min(tiling.nanoseconds / kBriefNs, 1e4));
   problem.first_brief_block = sms - shared_sms;
   problem.end_brief_block = problem.first_brief_block + brief_blocks;
   // Some blocks of a matmul that comes second start late, and must find their tiles taken.
-  if (tiling.nanoseconds > kCountedNs || matmul.beside.is_second)
+  // In a small batch, SMs that fall behind leave the memory's rate to the others.
+  if ((tiling.nanoseconds > kCountedNs && !matmul.chain.is_small) || matmul.beside.is_second)
     problem.tile_counter = matmul.tile_counter;
-  bool is_small = matmul.kernels == MatmulKernels::kMmaSyncSmall;
-  Launch launch{matmul.result, matmul.type, sms + brief_blocks,
-                is_small ? kSmallestSharedBytes : device.shared_bytes, stream};
+  bool acts_as_smallest_gpu = matmul.kernels == MatmulKernels::kMmaSyncSmall;
+  Launch launch{matmul.result, sms + brief_blocks,
+                acts_as_smallest_gpu ? kSmallestSharedBytes : device.shared_bytes,
+                /*widens_codes=*/acts_as_smallest_gpu, stream};
 
-  auto launch_kernel = launch_with_mma_sync;
+  auto launch_kernel = matmul.input_scales ? launch_fp8_with_mma_sync : launch_with_mma_sync;
 #ifdef MOE_HAS_WGMMA
-  if (takes_wgmma(matmul)) launch_kernel = launch_with_wgmma;
+  if (takes_wgmma(matmul))
+    launch_kernel = matmul.input_scales ? launch_fp8_with_wgmma : launch_with_wgmma;
 #endif
   for (size_t first = 0; first < matmul.members.size(); first += kMembersPerLaunch) {
     take_members(problem, matmul, first);

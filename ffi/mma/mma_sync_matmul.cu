@@ -2,63 +2,63 @@
 // steps ahead into a ring of stages, and each multiplies 32 rows and two chunks of the tile.
 #include "mma/epilogue.cuh"
 #include "mma/mma_sync.cuh"
+#include "mma/mma_sync_block.cuh"
+#include "rows/codec.cuh"
+#include "rows/floats.cuh"
 
 namespace moe::mma {
 namespace {
 
 constexpr int kWarpsAcross = kMostColumnChunks / kWarpChunks;
 constexpr int kWarpRows = kWarpStrips * kStripRows;
-constexpr int kBlockThreads = 32 * kWarpsAcross * kMostRowChunks * kChunkLines / kWarpRows;
-constexpr int kMostStages = 8;
-constexpr int kStaticSharedBytes = 1024;  // At most.
+static_assert(kSyncThreads == 32 * kWarpsAcross * kMostRowChunks * kChunkLines / kWarpRows);
 
-// The epilogue's Memory. Once a tile is multiplied, the ring serves for staging.
+// Loads a step's weights from fp8 codes, and stores their values where the Copier would.
 template <class Element>
-struct StripMemory {
-  const Problem& problem;
-  char* staging;
-
-  __device__ void store(const Corner& corner, const Strip<Element>& strip) const {
-    StripInMemory<Element> place(problem, corner);
-    if constexpr (Strip<Element>::kIsFloat32) {  // Four lanes' pairs fill a sector as they are.
-      place.for_each_pair([&](int pair, auto* to) { store_global(to, strip.pairs[pair]); });
-    } else {
-      unsigned lane = opaque(threadIdx.x) % 32u;
+MOE_INLINE void widen_weights(const Problem& problem, const Tile& tile, int step, char* to) {
+  using F = Floats<Element, true>;
+  using Codes = std::conditional_t<F::kCount == 8, uint64_t, uint32_t>;
+  Corner corner = Step<Element, MatmulResult::kOutputs>(problem, tile, step).right(0);
+  const Matrices& array = problem.arrays[corner.slot];
+  const char* matrix = array.data + int64_t{corner.matrix} * array.height * array.width;
+  const float* scales =
+      problem.weight_scales[0] +
+      (int64_t{tile.group} * ceil_div<unsigned>(array.height, kFp8Block) + corner.row / kFp8Block) *
+          ceil_div<unsigned>(array.width, kFp8Block);
+  unsigned thread = opaque(threadIdx.x), piece = thread % 8;
+  constexpr int kPasses = kChunkLines * 8 / kSyncThreads;
+  Codes codes[kMostColumnChunks][kPasses];
+  float scale[kMostColumnChunks];
 #pragma unroll
-      for (int pair = 0; pair < kStripPairs; ++pair) {
-        char* piece = staging + swizzled(row_of_pair(pair, lane), pair / 2);
-        reinterpret_cast<uint32_t*>(piece)[lane % 4] = strip.pairs[pair];
-      }
-      __syncwarp();
-      place.store_from(staging);
-      __syncwarp();
+  for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
+    int first_column = corner.column + chunk * kChunkColumns;
+    scale[chunk] = chunk < tile.chunks ? __ldg(scales + first_column / kFp8Block) : 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      // A chunk of float32 has two halves of 32 lines, each 32 columns wide.
+      int line = thread / 8 + pass * kSyncThreads / 8, row = corner.row + line % kDepth<Element>;
+      int column = first_column + line - line % kDepth<Element> + piece * F::kCount;
+      auto* from = reinterpret_cast<const Codes*>(matrix + int64_t{row} * array.width + column);
+      bool exists = chunk < tile.chunks && row < array.height && column < array.width;
+      codes[chunk][pass] = exists ? __ldg(from) : 0;
     }
   }
-
-  __device__ void load_hidden(Corner corner, int projections, Strip<Element> (&strips)[2]) const {
 #pragma unroll
-    for (int i = 0; i < projections; ++i, ++corner.slot) {
-      StripInMemory<Element>(problem, corner).for_each_pair([&](int pair, auto* from) {
-        strips[i].pairs[pair] = __ldg(from);
-      });
+  for (int i = 0; i < kMostColumnChunks * kPasses; ++i) {
+    int chunk = i / kPasses, pass = i % kPasses;
+    if (chunk >= tile.chunks) break;
+    typename F::Values values;
+#pragma unroll
+    for (int j = 0; j < F::kCount; j += 2) {
+      float2 pair = codec::from_e4m3(codes[chunk][pass] >> 8 * j);
+      values[j] = pair.x * scale[chunk], values[j + 1] = pair.y * scale[chunk];
     }
-  }
-};
-
-// Waits until at most `pending` of this thread's steps are still being copied.
-MOE_INLINE void wait_for_copies(int pending) {
-  if (pending >= kMostStages - 2) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kMostStages - 2) : "memory");
-  } else if (pending >= 2) {
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-  } else if (pending == 1) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
-  } else {
-    asm volatile("cp.async.wait_group 0;" ::: "memory");
+    char* place = to + chunk * kChunkBytes + swizzled(thread / 8 + pass * kSyncThreads / 8, piece);
+    *reinterpret_cast<uint4*>(place) = F::narrow(values);
   }
 }
 
-template <class Element, MatmulResult kResult>
+template <class Element, MatmulResult kResult, bool kWidensWeights>
 __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
   int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // The compiler then knows it to be uniform.
   int first_row = warp / kWarpsAcross * kWarpRows, first_chunk = warp % kWarpsAcross * kWarpChunks;
@@ -70,7 +70,7 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
     return static_cast<char*>(__cvta_shared_to_generic(address));
   };
 
-  using OwnCopier = Copier<Element, kResult, kBlockThreads>;
+  using OwnCopier = Copier<Element, kResult, kSyncThreads>;
   OwnCopier copier(problem, tile, OwnCopier::load_tokens(problem, tile));
   // Of the two warps that share a tensor core, one copies while the other multiplies. With only two
   // stages, a late copy would not arrive in time.
@@ -89,8 +89,12 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
         Step<Element, kResult> copied(problem, tile, ahead);
         copier.begin(ahead);
         copier.copy_left(copied, shared_address(chunk_in(copied_stage, 0)), problem.gathers_left);
-        copier.copy_right(copied, shared_address(chunk_in(copied_stage, problem.row_chunks)),
-                          problem.gathers_right);
+        char* right = chunk_in(copied_stage, problem.row_chunks);
+        if constexpr (kWidensWeights) {
+          widen_weights<Element>(problem, tile, ahead, right);
+        } else {
+          copier.copy_right(copied, shared_address(right), problem.gathers_right);
+        }
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
     };
@@ -107,6 +111,7 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
   }
   __syncthreads();
 
+  // Once a tile is multiplied, the ring serves for staging.
   StripMemory<Element> memory{problem, ring + warp_id() * kStagingBytes};
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip) {
@@ -117,36 +122,27 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
   }
 }
 
-template <class Element, MatmulResult kResult>
-__global__ void __launch_bounds__(kBlockThreads, 1)
+template <class Element, MatmulResult kResult, bool kWidensWeights = false>
+__global__ void __launch_bounds__(kSyncThreads, 1)
     mma_sync_matmul(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(kSwizzleBytes) char ring[];
-  __shared__ Tile next_tile;
-  Schedule<Element, kResult> schedule(problem);
-  Tickets tickets;
-  for (;;) {
-    if (warp_id() == 0) {
-      int number = lane_id() == 0 ? tickets.next(problem) : 0;
-      Tile tile = schedule.tile(__shfl_sync(kAllLanes, number, 0));
-      if (lane_id() == 0) next_tile = tile;
-    }
-    __syncthreads();
-    Tile tile = next_tile;
-    if (tile.rows == 0) return;
-    compute<Element, kResult>(problem, tile, ring);
-  }
+  for_each_tile<Element, kResult>(problem, [&](const Tile& tile) {
+    compute<Element, kResult, kWidensWeights>(problem, tile, ring);
+  });
 }
 
 }  // namespace
 
 void launch_with_mma_sync(Problem problem, const Launch& launch) {
-  int stage_bytes = problem.stage_chunks * kChunkBytes;
-  problem.stages = std::min((launch.shared_bytes - kStaticSharedBytes) / stage_bytes, kMostStages);
-  with_element(launch.type, [&](auto element) {
+  with_element(problem.type, [&](auto element) {
+    using Element = decltype(element);
+    auto kernel =
+        preloaded<mma_sync_matmul<Element, MatmulResult::kOutputs, true>, KernelKind::kLocal>;
     with_result(launch.result, [&](auto result) {
-      preloaded<mma_sync_matmul<decltype(element), decltype(result)::value>, KernelKind::kLocal>
-          <<<launch.blocks, kBlockThreads, problem.stages * stage_bytes, launch.stream>>>(problem);
+      if (!problem.weight_scales[0])
+        kernel = preloaded<mma_sync_matmul<Element, decltype(result)::value>, KernelKind::kLocal>;
     });
+    launch_with_stages(kernel, problem, launch, problem.stage_chunks * kChunkBytes);
   });
 }
 

@@ -26,7 +26,7 @@ MOE_INLINE Corner in_weights(const Problem& problem, int group, int projection, 
   bool is_second = group >= problem.second_member_group;
   return {kWeights + is_second * kMostProjections + projection,
           group - (is_second ? problem.second_member_group : problem.first_group), row, column,
-          problem.input_width};
+          problem.arrays[kWeights].height};
 }
 
 // A chunk of a tile's columns.
@@ -37,6 +37,16 @@ struct ColumnChunk {
   __device__ ColumnChunk(const Tile& tile, int chunk, int projections)
       : projection(chunk & projections - 1),
         column(tile.column + (chunk >> projections - 1) * kChunkColumns) {}
+};
+
+// Half of the columns of a tile in fp8.
+struct Half {
+  int projection;
+  int column;
+
+  __device__ Half(const Tile& tile, int half, int projections)
+      : projection(half & projections - 1),
+        column(tile.column + (half >> projections - 1) * kFp8Block) {}
 };
 
 template <class Element, MatmulResult kResult>
@@ -63,6 +73,11 @@ struct Step {
   }
 
   __device__ Corner right(int chunk) const {
+    if (kIsFp8<Element>) {
+      Half half(tile, chunk / kHalfChunks, problem.projections);
+      return in_weights(problem, tile.group, half.projection,
+                        half.column + chunk % kHalfChunks * kChunkColumns, depth);
+    }
     if (kResult == MatmulResult::kInputs)
       return in_weights(problem, tile.group, projection, tile.column + chunk * kChunkColumns,
                         depth);
@@ -133,7 +148,7 @@ class Copier {
   }
 
   __device__ void copy_right(const OwnStep& step, uint32_t to, bool gathers) const {
-    if constexpr (kIsRightKMajor<kResult>) {
+    if constexpr (kIsRightKMajor<kResult> || kIsFp8<Element>) {
 #pragma unroll
       for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
         if (chunk >= tile_.chunks) break;

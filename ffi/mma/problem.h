@@ -4,10 +4,13 @@
 // A step's operands come in chunks of 64 lines of 128 bytes. The left operand has a chunk for each
 // 64 rows of the tile, and the right one for each 64 columns. With two projections in the result,
 // the chunks of the columns alternate between them, so that a thread has both the gate and up.
+// In fp8, a step is one block of scales deep, and the columns come in halves of two chunks, each
+// one block wide. With two projections, the first half is the gate and the second is up.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <type_traits>
 
@@ -43,6 +46,15 @@ struct Matrices {
   int width;
 };
 
+// An activation that is `min(g * sigmoid(g * p(g * g)), limit) * clip(up, -limit, limit)`, where p
+// is a polynomial, which stays constant from kLargestSquare on.
+struct GatePolynomial {
+  static constexpr int kDegree = 6;
+  static constexpr float kLargestSquare = 36;
+  float coefficients[kDegree + 1];  // From the constant one up.
+  float limit;
+};
+
 // Members that have the name of one in GroupedMatmul mean the same.
 struct Problem {
   Matrices arrays[kSlots];
@@ -66,9 +78,14 @@ struct Problem {
 
   const char* biases[kMostProjections];
   Activation activation;
+  GatePolynomial gate_polynomial;
   const float* row_weights;
   float* dots;
   bool allows_tf32;
+  FloatType type;
+  const float* weight_scales[kMostProjections];
+  const float* input_scales;
+  float* activated_scales;
 
   int row_chunks;     // The height of a whole tile.
   int column_chunks;  // Its width, over all projections.
@@ -82,7 +99,13 @@ struct Problem {
   int first_brief_block;
   int end_brief_block;
   Beside beside;
+  Chain chain;
 };
+
+using Fp8 = __nv_fp8_e4m3;
+template <class Element>
+constexpr bool kIsFp8 = std::is_same_v<Element, Fp8>;
+constexpr int kHalfChunks = kFp8Block / kChunkColumns;
 
 // The contracted dimension is the one that an operand's lines run along, or it is not.
 template <MatmulResult kResult>
@@ -93,6 +116,8 @@ constexpr bool kIsRightKMajor = kResult == MatmulResult::kInputs;
 // So many values are contracted in a step.
 template <class Element>
 constexpr int kDepth = kSwizzleBytes / sizeof(Element);
+
+static_assert(kDepth<Fp8> == kFp8Block);
 
 // Calls `use(Element{})`.
 template <class Use>
@@ -114,14 +139,16 @@ void with_result(MatmulResult result, Use use) {
 
 struct Launch {
   MatmulResult result;
-  FloatType type;
   int blocks;
-  int shared_bytes;  // The most that a block may take.
+  int shared_bytes;   // The most that a block may take.
+  bool widens_codes;  // Whether to multiply fp8 as the GPUs do that have no instruction for it.
   cudaStream_t stream;
 };
 
 // Each chooses the problem's stages by itself.
 void launch_with_wgmma(Problem problem, const Launch& launch);
 void launch_with_mma_sync(Problem problem, const Launch& launch);
+void launch_fp8_with_wgmma(Problem problem, const Launch& launch);
+void launch_fp8_with_mma_sync(Problem problem, const Launch& launch);
 
 }  // namespace moe::mma

@@ -99,4 +99,37 @@ class StripInMemory {
   int width_;
 };
 
+// Moves strips with plain loads and stores. `staging` is the warp's kStagingBytes of shared memory.
+template <class Element>
+struct StripMemory {
+  const Problem& problem;
+  char* staging;
+
+  __device__ void store(const Corner& corner, const Strip<Element>& strip) const {
+    StripInMemory<Element> place(problem, corner);
+    if constexpr (Strip<Element>::kIsFloat32) {  // Four lanes' pairs fill a sector as they are.
+      place.for_each_pair([&](int pair, auto* to) { store_global(to, strip.pairs[pair]); });
+    } else {
+      unsigned lane = opaque(threadIdx.x) % 32u;
+#pragma unroll
+      for (int pair = 0; pair < kStripPairs; ++pair) {
+        char* piece = staging + swizzled(row_of_pair(pair, lane), pair / 2);
+        reinterpret_cast<uint32_t*>(piece)[lane % 4] = strip.pairs[pair];
+      }
+      __syncwarp();
+      place.store_from(staging);
+      __syncwarp();
+    }
+  }
+
+  __device__ void load_hidden(Corner corner, int projections, Strip<Element> (&strips)[2]) const {
+#pragma unroll
+    for (int i = 0; i < projections; ++i, ++corner.slot) {
+      StripInMemory<Element>(problem, corner).for_each_pair([&](int pair, auto* from) {
+        strips[i].pairs[pair] = __ldg(from);
+      });
+    }
+  }
+};
+
 }  // namespace moe::mma

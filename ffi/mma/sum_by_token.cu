@@ -1,4 +1,6 @@
 // Each warp adds up a span of one token's rows.
+#include "comm/atomics.cuh"
+#include "mma/launch.cuh"
 #include "mma/problem.h"
 #include "rows/floats.cuh"
 
@@ -21,6 +23,7 @@ __global__ void __launch_bounds__(32 * kSumWarps)
   unsigned row = is_choice ? sum.choice_rows[choice] : -1;
   float weight = is_choice && sum.weights ? sum.weights[choice] : 1;
   unsigned with_rows = __ballot_sync(kAllLanes, row < unsigned(sum.rows));
+  wait_for_earlier_kernels();
 
   for (int first = blockIdx.y * kSpanWords + lane_id(); first - lane_id() < row_words;
        first += gridDim.y * kSpanWords) {
@@ -60,17 +63,18 @@ __global__ void __launch_bounds__(32 * kSumWarps)
 
 }  // namespace
 
-void launch(const SumByToken& sum, cudaStream_t stream) {
+void launch(const SumByToken& sum, cudaStream_t stream, bool starts_early) {
+  const PreparedDevice& device = prepare_current_device();
   // So many blocks fill the GPU several times over. Beyond that, a warp takes several spans.
-  int enough_blocks = 64 * prepare_current_device().sms;
+  int enough_blocks = 64 * device.sms;
   with_element(sum.type, [&](auto element) {
     int row_words = sum.width / (16 / sizeof(element)), blocks = ceil_div(sum.tokens, kSumWarps);
     int spans = ceil_div(row_words, kSpanWords);
     dim3 grid(blocks, ceil_div(spans, ceil_div(spans, ceil_div(enough_blocks, blocks))));
-    preloaded<sum_by_token<decltype(element)>, KernelKind::kLocal>
-        <<<grid, 32 * kSumWarps, 0, stream>>>(sum, row_words);
+    launch_kernel(preloaded<sum_by_token<decltype(element)>, KernelKind::kLocal>, grid,
+                  32 * kSumWarps, 0, stream, starts_early && device.is_sm90_or_later, sum,
+                  row_words);
   });
-  check(cudaGetLastError(), "launching a kernel");
 }
 
 }  // namespace moe::mma

@@ -60,6 +60,15 @@ MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   }
 }
 
+// Starts `sums = left @ right`, or `+=` if it `kAdds`, for 64 rows, 128 columns and 32 codes.
+template <bool kAdds>
+MOE_INLINE void wgmma_fp8(float* sums, uint64_t left, uint64_t right) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOE_UP_TO_60
+               "%60, %61, %62, %63}, %64, %65, %66, 1, 1;"
+               : MOE_SUMS_32(0), MOE_SUMS_32(32)
+               : "l"(left), "l"(right), "n"(int(kAdds)));
+}
+
 // Keeps the compiler from moving any use of the sums across this point.
 template <int kChunks>
 MOE_INLINE void pin(float* sums) {

@@ -146,23 +146,34 @@ MOE_INLINE float from_e2m1(uint32_t code) {
   return __uint_as_float((code & 7) << 22 | (code & 8) << 28) * 0x1p126f;
 }
 
-MOE_INLINE void quantise_fp8(const Values& values, char* packed) {
-  constexpr int kLanesPerBlock = kFp8Block / 8;
+constexpr int kLanesPerFp8Block = kFp8Block / 8;
+
+// A lane's codes, and the scale of their block.
+struct Fp8Values {
+  uint2 codes;
+  float scale;
+};
+
+MOE_INLINE Fp8Values to_fp8(const Values& values) {
   float scale = __fdiv_rn(finite_max<kFp8Block>(values), kLargestFp8);
   Divisor divide(scale);
   auto quad = [&](const float* first) {
     return to_e4m3(divide(first[0]), divide(first[1])) | to_e4m3(divide(first[2]), divide(first[3]))
                                                              << 16;
   };
-  if (lane_id() % kLanesPerBlock == 0)
-    reinterpret_cast<float*>(packed)[lane_id() / kLanesPerBlock] = scale;
-  reinterpret_cast<uint2*>(packed + kFp8ScaleBytes)[lane_id()] = {quad(values.at),
-                                                                  quad(values.at + 4)};
+  return {{quad(values.at), quad(values.at + 4)}, scale};
+}
+
+MOE_INLINE void quantise_fp8(const Values& values, char* packed) {
+  Fp8Values own = to_fp8(values);
+  if (lane_id() % kLanesPerFp8Block == 0)
+    reinterpret_cast<float*>(packed)[lane_id() / kLanesPerFp8Block] = own.scale;
+  reinterpret_cast<uint2*>(packed + kFp8ScaleBytes)[lane_id()] = own.codes;
 }
 
 MOE_INLINE Values dequantise_fp8(const char* packed) {
   int lane = lane_id();
-  float scale = reinterpret_cast<const float*>(packed)[lane / (kFp8Block / 8)];
+  float scale = reinterpret_cast<const float*>(packed)[lane / kLanesPerFp8Block];
   uint2 codes = reinterpret_cast<const uint2*>(packed + kFp8ScaleBytes)[lane];
   Values values;
 #pragma unroll

@@ -14,7 +14,6 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   // About 30 years, which keeps sums of deadlines far from overflow.
   constexpr double kLongestTimeoutNs = 1e18;
   constexpr int kFifoBlocks = 32;
-  constexpr int kCellsBytes = 8 << 20;
   int fifos = options.networked ? 512 : 4096;  // About 117 and 75 MiB.
   DeviceScope scope(options.device);
   const PreparedDevice& device = prepare_current_device();
@@ -43,8 +42,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
   view_.fenced = options.fenced || options.networked;
   view_.networked = options.networked;
   view_.all_have_wgmma = options.all_have_wgmma;
-  // Low-latency messages need links that are not fenced. A group with FIFOs never sends them.
-  view_.cells_bytes = options.has_fifos || view_.fenced ? 0 : kCellsBytes;
+  view_.cells_bytes = options.networked ? 0 : kCellsBytes;
 }
 
 SharedHandle Endpoint::allocate_workspace(bool for_fabric) {

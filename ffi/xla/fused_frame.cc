@@ -94,8 +94,8 @@ Lending describe_lending(Frame& frame, Integers formats, LendingAttributes attri
 }
 
 Fused describe_fused(Frame& frame, Integers formats, LendingAttributes lending,
-                     FusedAttributes attributes, ffi::Span<const int32_t> roles,
-                     ffi::Span<const int32_t> places, MatmulAttributes matmul) {
+                     FusedAttributes attributes, RoleTable roles, RoleTable places,
+                     MatmulAttributes matmul) {
   Fused call{};
   call.matmul = describe_matmul(frame.all_operands(), frame.all_results(), roles, places, matmul);
   require(call.matmul.members.size() <= 2, "the matmul", "has too many members");

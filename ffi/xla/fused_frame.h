@@ -29,8 +29,8 @@ Lending describe_lending(Frame& frame, Integers formats, LendingAttributes attri
 
 // The exchange's operands and results come first, and those of the matmul after them.
 Fused describe_fused(Frame& frame, Integers formats, LendingAttributes lending,
-                     FusedAttributes attributes, ffi::Span<const int32_t> roles,
-                     ffi::Span<const int32_t> places, MatmulAttributes matmul);
+                     FusedAttributes attributes, RoleTable roles, RoleTable places,
+                     MatmulAttributes matmul);
 
 }  // namespace moe
 

@@ -4,18 +4,46 @@
 
 #include "xla/frame.h"
 #include "xla/fused_frame.h"
+#include "xla/pass_frame.h"
 
 namespace moe {
 namespace {
 
-Dispatch describe_dispatch(Frame& frame, Integers formats, PlacementAttributes attributes,
-                           int64_t experts, bool by_splits) {
-  PlacementFrame along(frame, attributes);
+Dispatch dispatch_shape(const PlacementFrame& along, int64_t experts) {
   require(experts >= 1 && experts <= kMaxExperts, "num_experts", "is out of range");
-  int64_t local_experts = ceil_div<int64_t>(experts, frame.ranks());
   Dispatch call{};
   call.placement = along.placement_shape();
   call.experts = experts;
+  return call;
+}
+
+// Takes the next results as the call's route.
+void take_route(Frame& frame, Dispatch& call) {
+  int64_t experts = call.experts, local_experts = ceil_div<int64_t>(experts, frame.ranks());
+  int64_t choices = int64_t{call.placement.tokens} * call.placement.top_k;
+  call.placement.ranks = frame.result<int32_t>("route", choices, Access::kShared);
+  call.placement.rows = frame.result<int32_t>("route", choices, Access::kShared);
+  RouteStatistics& route = call.route;
+  route.group_sizes = frame.result<int32_t>("route.group_sizes", local_experts);
+  route.expert_counts = frame.result<int32_t>("route.expert_counts", local_experts);
+  route.expert_load = frame.result<int32_t>("route.expert_load", experts);
+  route.send_counts = frame.result<int32_t>("route.send_counts", frame.ranks());
+  route.recv_counts = frame.result<int32_t>("route.recv_counts", frame.ranks());
+  route.kept = frame.result<bool>("route.kept", choices);
+  route.dropped = frame.result<int32_t>("route.dropped", 1);
+  route.invalid = frame.result<int32_t>("route.invalid", 1);
+  bool per_rank = call.placement.layout.kind == LayoutKind::kPerRank;
+  if (per_rank) {
+    route.expert_ids =
+        frame.result<int32_t>("route.expert_ids", frame.ranks() * choices, Access::kShared);
+  }
+  call.placement.filled = per_rank ? route.recv_counts : route.expert_counts;
+}
+
+Dispatch describe_dispatch(Frame& frame, Integers formats, PlacementAttributes attributes,
+                           int64_t experts, bool by_splits) {
+  PlacementFrame along(frame, attributes);
+  Dispatch call = dispatch_shape(along, experts);
   if (by_splits) {
     require(experts % frame.ranks() == 0 && call.placement.top_k == 1 &&
                 call.placement.layout.kind == LayoutKind::kRagged,
@@ -26,23 +54,7 @@ Dispatch describe_dispatch(Frame& frame, Integers formats, PlacementAttributes a
   } else {
     call.ids = frame.operand<int32_t>("expert_ids", along.choices());
   }
-  call.placement.ranks = frame.result<int32_t>("route", along.choices(), Access::kShared);
-  call.placement.rows = frame.result<int32_t>("route", along.choices(), Access::kShared);
-  RouteStatistics& route = call.route;
-  route.group_sizes = frame.result<int32_t>("route.group_sizes", local_experts);
-  route.expert_counts = frame.result<int32_t>("route.expert_counts", local_experts);
-  route.expert_load = frame.result<int32_t>("route.expert_load", experts);
-  route.send_counts = frame.result<int32_t>("route.send_counts", frame.ranks());
-  route.recv_counts = frame.result<int32_t>("route.recv_counts", frame.ranks());
-  route.kept = frame.result<bool>("route.kept", along.choices());
-  route.dropped = frame.result<int32_t>("route.dropped", 1);
-  route.invalid = frame.result<int32_t>("route.invalid", 1);
-  bool per_rank = call.placement.layout.kind == LayoutKind::kPerRank;
-  if (per_rank) {
-    route.expert_ids =
-        frame.result<int32_t>("route.expert_ids", frame.ranks() * along.choices(), Access::kShared);
-  }
-  call.placement.filled = per_rank ? route.recv_counts : route.expert_counts;
+  take_route(frame, call);
   call.payload = along.payload(formats);
   return call;
 }
@@ -100,6 +112,50 @@ Combine describe_combine(Frame& frame, Integers formats, PlacementAttributes att
                                        Access::kShared);
   }
   call.out = frame.result<char>("out", along.tokens() * row_bytes);
+  return call;
+}
+
+// The route's arrays are the first results. All other buffers are found by their roles.
+SmallDispatch describe_small_dispatch(Frame& frame, Integers, PlacementAttributes attributes,
+                                      int64_t experts, RoleTable roles, RoleTable places,
+                                      RouterAttributes router) {
+  PlacementFrame along(frame, attributes);
+  PassBuffers buffers(frame.all_operands(), frame.all_results(), roles, places);
+  SmallDispatch call{describe_preparation(buffers, router), dispatch_shape(along, experts)};
+  Dispatch& dispatch = call.dispatch;
+  take_route(frame, dispatch);
+  dispatch.ids = checked<int32_t>(buffers.at(PassRole::kSlotIds), ffi::S32,
+                                  {attributes.tokens, attributes.top_k});
+  require(buffers.count(PassRole::kPayload) <= kMaxFields, "x", "has too many leaves");
+  for (int& i = dispatch.payload.count; size_t(i) < buffers.count(PassRole::kPayload); ++i) {
+    const ffi::AnyBuffer &sent = buffers.at(PassRole::kPayload, i),
+                         &arrived = buffers.at(PassRole::kArrivedPayload, i);
+    int64_t width = dimension(sent, 1);
+    ffi::DataType type = sent.element_type();
+    Field& field = dispatch.payload.fields[i];
+    field.tokens = static_cast<char*>(checked<void>(sent, type, {along.tokens(), width}));
+    field.rows = static_cast<char*>(checked<void>(arrived, type, {along.rows(), width}));
+    field.row_bytes = width * ffi::ByteWidth(type);
+    field.poison = ~uint64_t{0};
+  }
+  return call;
+}
+
+// The placement's arrays are the first operands, and the tokens' sums are the first result.
+SmallCombine describe_small_combine(Frame& frame, Integers formats, PlacementAttributes attributes,
+                                    RoleTable roles, RoleTable places) {
+  PlacementFrame along(frame, attributes);
+  RowFormat format(formats, 0);
+  SmallCombine call{describe_sums({frame.all_operands(), frame.all_results(), roles, places}), {}};
+  require(call.sums.tokens == along.rows() && call.sums.top_k == attributes.top_k &&
+              call.sums.type == format.codec.type &&
+              call.sums.width == format.codec.values_in(format.bytes),
+          "the sums", "are not the rows of the combine");
+  call.combine.placement = along.placement();
+  call.combine.codec = format.codec;
+  call.combine.poison = format.poison;
+  call.combine.row_bytes = format.bytes;
+  call.combine.out = frame.result<char>("out", along.tokens() * format.bytes);
   return call;
 }
 
@@ -173,14 +229,22 @@ MOE_DEFINE_HANDLERS(moe_fused, describe_fused,
                     binding()
                         .Attr<LendingAttributes>("lending")
                         .Attr<FusedAttributes>("fused")
-                        .Attr<ffi::Span<const int32_t>>("roles")
-                        .Attr<ffi::Span<const int32_t>>("places")
+                        .Attr<RoleTable>("roles")
+                        .Attr<RoleTable>("places")
                         .Attr<MatmulAttributes>("matmul"));
 MOE_DEFINE_HANDLERS(moe_combine, describe_combine,
                     binding_with_placement()
                         .Attr<bool>("weighted")
                         .Attr<bool>("verbatim")
                         .Attr<ffi::Span<const float>>("narrow_format"));
+MOE_DEFINE_HANDLERS(moe_small_dispatch, describe_small_dispatch,
+                    binding_with_placement()
+                        .Attr<int64_t>("experts")
+                        .Attr<RoleTable>("roles")
+                        .Attr<RoleTable>("places")
+                        .Attr<RouterAttributes>("router"));
+MOE_DEFINE_HANDLERS(moe_small_combine, describe_small_combine,
+                    binding_with_placement().Attr<RoleTable>("roles").Attr<RoleTable>("places"));
 
 #define MOE_NAMED_HANDLERS(name)                               \
   {#name, moe_##name}, {#name "_async", moe_##name##_async}, { \
@@ -193,7 +257,9 @@ Handlers call_handlers() {
           MOE_NAMED_HANDLERS(weighted_redispatch),
           MOE_NAMED_HANDLERS(combine),
           MOE_NAMED_HANDLERS(lend),
-          MOE_NAMED_HANDLERS(fused)};
+          MOE_NAMED_HANDLERS(fused),
+          MOE_NAMED_HANDLERS(small_dispatch),
+          MOE_NAMED_HANDLERS(small_combine)};
 }
 
 }  // namespace moe

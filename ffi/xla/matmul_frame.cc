@@ -3,56 +3,9 @@
 namespace moe {
 namespace {
 
-bool overlap(const ffi::AnyBuffer& a, const ffi::AnyBuffer& b) {
-  auto start = [](const ffi::AnyBuffer& buffer) { return uintptr_t(buffer.untyped_data()); };
-  return start(a) < start(b) + b.size_bytes() && start(b) < start(a) + a.size_bytes();
-}
+using MatmulBuffers = BuffersByRole<MatmulRole>;
 
-class BuffersByRole {
- public:
-  BuffersByRole(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                ffi::Span<const int32_t> roles, ffi::Span<const int32_t> places) {
-    require(roles.size() == places.size(), "roles", "is malformed");
-    std::vector<ffi::AnyBuffer> read, written;
-    for (size_t i = 0; i < roles.size(); ++i) {
-      size_t place = places[i];
-      require(place < operands.size() + results.size(), "places", "is malformed");
-      ffi::AnyBuffer buffer =
-          place < operands.size()
-              ? read.emplace_back(*operands.get<ffi::AnyBuffer>(place))
-              : written.emplace_back(**results.get<ffi::AnyBuffer>(place - operands.size()));
-      buffers_[MatmulRole(roles[i])].push_back(buffer);
-    }
-    for (const ffi::AnyBuffer& result : written) {
-      for (const ffi::AnyBuffer& operand : read) {
-        require(!overlap(result, operand), "XLA",
-                "has given a matmul's result the memory of its operand: pass the operand through "
-                "jax.lax.optimization_barrier");
-      }
-    }
-  }
-
-  size_t count(MatmulRole role) const {
-    return buffers_.count(role) ? buffers_.at(role).size() : 0;
-  }
-
-  const ffi::AnyBuffer& at(MatmulRole role, size_t index = 0) const {
-    require(index < count(role), "an array", "is missing");
-    return buffers_.at(role)[index];
-  }
-
-  // Null if the call has no such array.
-  template <class T = char>
-  T* data(MatmulRole role, size_t index, ffi::DataType type,
-          std::initializer_list<int64_t> shape) const {
-    return index < count(role) ? checked<T>(at(role, index), type, shape) : nullptr;
-  }
-
- private:
-  std::map<MatmulRole, std::vector<ffi::AnyBuffer>> buffers_;
-};
-
-mma::GroupedMatmul describe(const BuffersByRole& buffers, const MatmulAttributes& attributes) {
+mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes& attributes) {
   using Role = MatmulRole;
   mma::GroupedMatmul matmul{};
   matmul.result = MatmulResult(attributes.result);
@@ -67,11 +20,15 @@ mma::GroupedMatmul describe(const BuffersByRole& buffers, const MatmulAttributes
   require(matmul.projections >= 1 && matmul.projections <= mma::kMostProjections, "projections",
           "is out of range");
 
-  const ffi::AnyBuffer& first_weights = buffers.at(Role::kWeights);
-  ffi::DataType type = first_weights.element_type();
-  matmul.type = float_type(type);
-  int input_width = matmul.input_width = dimension(first_weights, 1);
-  int output_width = matmul.output_width = dimension(first_weights, 2);
+  matmul.type = FloatType(attributes.type);
+  ffi::DataType type = data_type(matmul.type);
+  auto codes_if = [&](Role scales) { return buffers.count(scales) ? ffi::F8E4M3FN : type; };
+  auto blocks = [](int width) { return ceil_div(width, kFp8Block); };
+  int height = dimension(buffers.at(Role::kWeights), 1),
+      width = dimension(buffers.at(Role::kWeights), 2);
+  bool is_transposed = buffers.count(Role::kInputScales);
+  int input_width = matmul.input_width = is_transposed ? width : height;
+  int output_width = matmul.output_width = is_transposed ? height : width;
   // The weights come as all members of one projection, and then those of the next.
   matmul.members.resize(ceil_div<size_t>(buffers.count(Role::kWeights), matmul.projections));
   int64_t groups = 0;
@@ -80,8 +37,8 @@ mma::GroupedMatmul describe(const BuffersByRole& buffers, const MatmulAttributes
     groups += member.groups = dimension(buffers.at(Role::kWeights, i), 0);
     for (int projection = 0; projection < matmul.projections; ++projection) {
       member.weights[projection] =
-          checked(buffers.at(Role::kWeights, projection * matmul.members.size() + i), type,
-                  {member.groups, input_width, output_width});
+          checked(buffers.at(Role::kWeights, projection * matmul.members.size() + i),
+                  codes_if(Role::kWeightScales), {member.groups, height, width});
     }
   }
   matmul.group_sizes = checked<int32_t>(buffers.at(Role::kGroupSizes), ffi::S32, {groups});
@@ -94,15 +51,23 @@ mma::GroupedMatmul describe(const BuffersByRole& buffers, const MatmulAttributes
   matmul.tokens = dimension(buffers.at(gathers_outputs ? Role::kOutputs : Role::kInputs), 0);
   matmul.input_tokens = buffers.data<int32_t>(Role::kInputTokens, 0, ffi::S32, {rows});
   matmul.output_tokens = buffers.data<int32_t>(Role::kOutputTokens, 0, ffi::S32, {rows});
-  matmul.inputs = checked(buffers.at(Role::kInputs), type,
-                          {gathers_inputs ? matmul.tokens : rows, input_width});
-  matmul.activated = buffers.data(Role::kActivated, 0, type, {rows, output_width});
+  int input_rows = gathers_inputs ? matmul.tokens : rows;
+  matmul.inputs =
+      checked(buffers.at(Role::kInputs), codes_if(Role::kInputScales), {input_rows, input_width});
+  matmul.input_scales =
+      buffers.data<float>(Role::kInputScales, 0, ffi::F32, {input_rows, blocks(input_width)});
+  matmul.activated =
+      buffers.data(Role::kActivated, 0, codes_if(Role::kActivatedScales), {rows, output_width});
+  matmul.activated_scales =
+      buffers.data<float>(Role::kActivatedScales, 0, ffi::F32, {rows, blocks(output_width)});
   matmul.row_weights = buffers.data<float>(Role::kRowWeights, 0, ffi::F32, {rows});
   matmul.dots =
       buffers.data<float>(Role::kDots, 0, ffi::F32, {ceil_div(input_width, kChunkColumns), rows});
   for (int i = 0; i < mma::kMostProjections; ++i) {
     matmul.outputs[i] = buffers.data(Role::kOutputs, i, type,
                                      {gathers_outputs ? matmul.tokens : rows, output_width});
+    matmul.weight_scales[i] = buffers.data<float>(Role::kWeightScales, i, ffi::F32,
+                                                  {groups, blocks(height), blocks(width)});
     matmul.biases[i] = buffers.data(Role::kBiases, i, type, {groups, output_width});
     matmul.hidden[i] = buffers.data(Role::kHidden, i, type, {rows, input_width});
     matmul.hidden_gradients[i] = buffers.data(Role::kHiddenGradients, i, type, {rows, input_width});
@@ -111,12 +76,18 @@ mma::GroupedMatmul describe(const BuffersByRole& buffers, const MatmulAttributes
 }
 
 // Whether the call has just the arrays that the kernels take for its result and its activation.
-bool has_fitting_arrays(const BuffersByRole& buffers, const mma::GroupedMatmul& matmul) {
+bool has_fitting_arrays(const MatmulBuffers& buffers, const mma::GroupedMatmul& matmul) {
   using Role = MatmulRole;
   auto has = [&](Role role, int count) { return buffers.count(role) == size_t(count); };
-  ActivationKind kind = matmul.activation.kind;
-  int projections = matmul.projections;
-  int activated = kind == ActivationKind::kNone ? 0 : kind == ActivationKind::kSquaredRelu ? 1 : 2;
+  int projections = matmul.projections, activated = matmul.activation.projections();
+  if (matmul.weight_scales[0] || matmul.input_scales || matmul.activated_scales) {
+    bool fits_result =
+        activated ? matmul.input_scales && matmul.activated_scales && has(Role::kOutputs, 0)
+                  : projections == 1 && !matmul.activated_scales;
+    if (!fits_result || matmul.result != MatmulResult::kOutputs ||
+        !has(Role::kWeightScales, projections))
+      return false;
+  }
   if (matmul.output_tokens && (matmul.input_tokens || projections > 1)) return false;
   if (matmul.result == MatmulResult::kOutputs) {
     return !matmul.output_tokens && (has(Role::kBiases, 0) || has(Role::kBiases, projections)) &&
@@ -133,9 +104,10 @@ bool has_fitting_arrays(const BuffersByRole& buffers, const mma::GroupedMatmul& 
 }  // namespace
 
 mma::GroupedMatmul describe_matmul(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                   ffi::Span<const int32_t> roles, ffi::Span<const int32_t> places,
+                                   RoleTable roles, RoleTable places,
                                    const MatmulAttributes& attributes) {
-  BuffersByRole buffers(operands, results, roles, places);
+  MatmulBuffers buffers(operands, results, roles, places);
+  buffers.require_results_apart();
   mma::GroupedMatmul matmul = describe(buffers, attributes);
   require(has_fitting_arrays(buffers, matmul), "the matmul",
           "has arrays that no kernel takes together");

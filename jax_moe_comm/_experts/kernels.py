@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS
+from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS, PassRole
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.steps import Members, Settings, Sorted, Steps, sorted_like, weights_like
 from jax_moe_comm._matmul import cuda
@@ -17,15 +17,32 @@ Array = jax.Array
 Like = jax.ShapeDtypeStruct
 
 
+def sorting_roles(likes: Sorted) -> dict[PassRole, Any]:
+    return {
+        PassRole.GROUP_SIZES: likes.group_sizes,
+        PassRole.CHOICE_ROWS: likes.choice_rows,
+        PassRole.ROW_CHOICES: likes.row_choices,
+        PassRole.ROW_TOKENS: likes.row_tokens,
+        PassRole.RUN_COUNTS: Like((*likes.group_sizes.shape, SORT_RUNS), np.int32),
+    }
+
+
+def summing_roles(rows: Sorted, terms: Any, weights: Any) -> dict[PassRole, Any]:
+    return {
+        PassRole.TERMS: terms,
+        PassRole.CHOICE_ROWS: rows.choice_rows,
+        PassRole.TERM_WEIGHTS: weights,
+    }
+
+
 @dataclasses.dataclass
 class Kernels(Steps):
     settings: Settings
 
     def sort(self, ids: Array) -> Sorted:
-        likes = jax.tree.leaves(sorted_like(self.settings, ids))
-        scratch = Like((self.settings.slots, SORT_RUNS), np.int32)
-        tables: list[Any] = cuda.call("sort_choices", [ids], [*likes, scratch])[:-1]
-        return Sorted(*tables)
+        likes = sorted_like(self.settings, ids)
+        table = {PassRole.SLOT_IDS: ids, **sorting_roles(likes)}
+        return cuda.call_with_roles("sort_choices", table)(likes)
 
     def activate(
         self,
@@ -56,13 +73,10 @@ class Kernels(Steps):
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
 
     def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
-        operands = [
-            cuda.padded(terms, 1),
-            rows.choice_rows,
-            *([] if weights is None else [weights]),
-        ]
-        like = Like((len(rows.choice_rows), operands[0].shape[1]), terms.dtype)
-        return cuda.call("sum_by_token", operands, [like])[0][:, : terms.shape[1]]
+        wide = cuda.padded(terms, 1)
+        like = Like((len(rows.choice_rows), wide.shape[1]), terms.dtype)
+        table = summing_roles(rows, wide, weights) | {PassRole.SUMS: like}
+        return cuda.call_with_roles("sum_by_token", table)(like)[:, : terms.shape[1]]
 
     def differentiate(
         self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array

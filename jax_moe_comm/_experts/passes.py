@@ -27,7 +27,6 @@ from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.primitive import run
 from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
 from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
-from jax_moe_comm._parts.experts import ExpertKind
 from jax_moe_comm._parts.lora import has_adapters
 from jax_moe_comm._parts.quantization import is_quantized
 
@@ -44,13 +43,13 @@ def run_experts(
     )
     rows = run(_sort, settings, ids, like=sorted_like(settings, ids))
     rows = name_route(rows._replace(crossing=crossing))
-    sums = _weighted_sums if has_fused_kernels(settings.kind, arrays) else unfused.weighted_sums
+    sums = _weighted_sums if has_fused_kernels(arrays) else unfused.weighted_sums
     return sums(settings, rows, arrays), rows.group_sizes
 
 
-def has_fused_kernels(kind: ExpertKind, names: Collection[str]) -> bool:
+def has_fused_kernels(names: Collection[str]) -> bool:
     """For experts with arrays of these names. Only then may there be a `Crossing`."""
-    return kind._in_kernels() is not None and not (has_adapters(names) or is_quantized(names))
+    return not (has_adapters(names) or is_quantized(names))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

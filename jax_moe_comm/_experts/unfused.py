@@ -1,6 +1,6 @@
 """The experts as grouped matmuls with JAX between them, for what the fused kernels do not have.
 
-That is adapters, fp8 and some activations. JAX differentiates it, so frozen arrays get no gradient.
+That is adapters, and fp8 under a derivative. JAX differentiates it, and skips the frozen arrays.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -
             inputs = factors.astype(inputs.dtype) * inputs
         if names[0] + SCALES in arrays:
             return [
-                fp8.multiply(inputs, arrays[n], arrays[n + SCALES], rows.group_sizes).astype(dtype)
+                fp8.multiply(inputs, arrays[n], arrays[n + SCALES], rows.group_sizes, dtype)
                 for n in names
             ]
         members = [[arrays[name]] if lora.is_adapter(name) else arrays[name] for name in names]

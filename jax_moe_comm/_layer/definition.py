@@ -108,6 +108,11 @@ class Definition:
         return self.experts if isinstance(self.experts, ExpertKind) else None
 
     @property
+    def is_dropless_and_built_in(self) -> bool:
+        """Whether the library's own passes compute the routed experts."""
+        return bool(self.kind) and not self.grouped_matmul and self.capacity_factor is None
+
+    @property
     def shared_kind(self) -> ExpertKind:
         return (self.shared_experts and self.shared_experts.kind) or self.kind or SwiGLU()
 

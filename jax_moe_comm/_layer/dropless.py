@@ -16,16 +16,17 @@ from jax import lax
 
 from jax_moe_comm._base import sharding
 from jax_moe_comm._base.compat import default_matmul_precision, make_checkpoints_vary_under_vmap
-from jax_moe_comm._experts import Crossing, Settings, run_experts
+from jax_moe_comm._experts import Crossing, Inference, Settings, infer, run_experts
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import local_experts
-from jax_moe_comm._layer.usage import Usage
+from jax_moe_comm._layer.usage import Usage, usage_of_one_rank
 from jax_moe_comm._layouts import PerRank, Ragged
 from jax_moe_comm._ops import names
 from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._ops.redispatch_and_combine import combine
 from jax_moe_comm._parts.experts import ExpertKind
 from jax_moe_comm._plan import Path, sum_dtype
+from jax_moe_comm._quantized import Quantized
 from jax_moe_comm._route import Route
 from jax_moe_comm._transports.xla.routing import leading_ranks
 
@@ -57,9 +58,13 @@ def through_experts(
     is_fused: bool,
     wire: str | None,
     weight_inputs: bool,
+    keeps_codes: bool = False,
 ) -> tuple[Array, Usage]:
-    """Only a batch that `balances`, and has no wire, can be fused."""
-    options = ep, kind, balances, is_fused, wire
+    """Only a batch that `balances`, and has no wire, can be fused.
+
+    With `keeps_codes`, experts in fp8 get their inputs as codes, which cannot be differentiated.
+    """
+    options = ep, kind, balances, is_fused, wire, keeps_codes
     run: Callable[..., Any] = functools.partial(_weighting_outputs, *options)
     run = functools.partial(_weighting_inputs, run) if weight_inputs else run
     # With prevent_cse, a barrier keeps XLA from saving the copies after all. Where there are none,
@@ -87,6 +92,7 @@ def _weighting_outputs(
     balances: bool,
     is_fused: bool,
     wire: str | None,
+    keeps_codes: bool,
     x: Array,
     ids: Array,
     weights: Array,
@@ -111,9 +117,10 @@ def _weighting_outputs(
         expected_rows=ids.size,
     )
 
+    run = _infer if keeps_codes else run_experts
     if ep.size == 1 and wire is None:
-        y, sizes = run_experts(settings, ids, arrays | {"x": x, "weights": weights})
-        return names.name_output(y), Usage(sizes, _total(ids >= own_slots), _total(sizes))
+        y, sizes = run(settings, ids, arrays | {"x": x, "weights": weights})
+        return names.name_output(y), usage_of_one_rank(ids, sizes)
 
     payload = {"x": x, "weights": weights}
     if is_fused:
@@ -121,7 +128,11 @@ def _weighting_outputs(
         payload = {"origins": first + lax.iota(jnp.int32, len(x)), "weights": weights}
     dispatch = _dispatch_packed if balances and ep.size > ids.shape[1] else _dispatch_per_rank
     tokens_wire = local_experts.tokens_wire(params, wire)
-    tokens, slot_ids, route = dispatch(ep, payload, ids, settings.slots, tokens_wire)
+    options = {
+        "wire": {name: tokens_wire if name == "x" else None for name in payload},
+        "dequantize": not (keeps_codes and tokens_wire == "fp8"),
+    }
+    tokens, slot_ids, route = dispatch(ep, payload, ids, settings.slots, **options)
     if is_fused:
         assert spare_experts is not None
         crossing = Crossing(route._placement(), tokens.pop("origins"), spare_experts)
@@ -130,46 +141,44 @@ def _weighting_outputs(
         y, sizes = run_experts(settings, slot_ids, arrays | tokens | {"x": x}, crossing)
         y = names.name_output(y)
     else:
-        sums, sizes = run_experts(settings, slot_ids, arrays | tokens)
+        sums, sizes = run(settings, slot_ids, arrays | tokens)
         sums = sums.reshape(*route._layout.shape, -1)
         with jax.named_scope("moe_combine"):
             y = combine(team, sums, route, None, wire, pads_cotangents=False)
     load = route.expert_load if load is None else load
-    return y, Usage(load, route.dropped + route.invalid, _total(sizes))
+    return y, Usage(load, route.dropped + route.invalid, sizes.sum(keepdims=True, dtype=jnp.int32))
+
+
+def _infer(settings: Settings, ids: Array, arrays: dict[str, Any]) -> tuple[Array, Array]:
+    if isinstance(x := arrays["x"], Quantized):
+        arrays = arrays | {"x": x.values, "x_scales": x.scales}
+    results = infer(Inference(settings, is_small=False), arrays | {"ids": ids})
+    return results["y"], results["group_sizes"]
 
 
 # Both return the payload of the tokens that arrive, the ids of this rank's slots that those chose,
-# and the route. Only "x" takes the wire.
+# and the route. The options are those of `Group.dispatch`.
 
 
 def _dispatch_per_rank(
-    ep: Group, payload: dict[str, Array], ids: Array, slots: int, wire: str | None
+    ep: Group, payload: dict[str, Array], ids: Array, slots: int, **options: Any
 ) -> tuple[dict[str, Array], Array, Route]:
-    layout, wires = PerRank(zero_padding=False), _wires(payload, wire)
-    tokens, route = ep.dispatch(
-        payload, ids, num_experts=ep.size * slots, layout=layout, wire=wires
-    )
+    layout = PerRank(zero_padding=False)
+    tokens, route = ep.dispatch(payload, ids, num_experts=ep.size * slots, layout=layout, **options)
     tokens, slot_ids = jax.tree.map(lambda a: lax.collapse(a, 0, 2), (tokens, route.expert_ids))
     return tokens, slot_ids, route
 
 
 def _dispatch_packed(
-    ep: Group, payload: dict[str, Array], ids: Array, slots: int, wire: str | None
+    ep: Group, payload: dict[str, Array], ids: Array, slots: int, **options: Any
 ) -> tuple[dict[str, Array], Array, Route]:
     """`PerRank` has room for all ranks' tokens, but a balanced rank gets at most `ids.size`."""
     payload, ranks = payload | {"ids": ids}, ids // slots
-    layout, wires = Ragged(ids.size, zero_padding=False), _wires(payload, wire)
+    layout = Ragged(ids.size, zero_padding=False)
+    options["wire"] |= {"ids": None}
     # Each invalid choice stays, so that the route counts it.
     ranks = jnp.where(ranks < ep.size, leading_ranks(ranks), ranks)
-    tokens, route = ep.dispatch(payload, ranks, num_experts=ep.size, layout=layout, wire=wires)
+    tokens, route = ep.dispatch(payload, ranks, num_experts=ep.size, layout=layout, **options)
     slot_ids = tokens.pop("ids") - lax.axis_index(ep.axis_names) * slots
     is_used = lax.iota(jnp.int32, ids.size) < route.expert_counts
     return tokens, jnp.where(is_used[:, None], slot_ids, -1), route
-
-
-def _wires(payload: dict[str, Array], wire: str | None) -> dict[str, str | None]:
-    return {name: wire if name == "x" else None for name in payload}
-
-
-def _total(counts: Array) -> Array:
-    return counts.sum(dtype=jnp.int32)[None]

@@ -11,9 +11,10 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jax_moe_comm._base import sharding
-from jax_moe_comm._layer import expert_rows
+from jax_moe_comm._layer import expert_rows, small_batch
 from jax_moe_comm._layer.definition import Definition
 from jax_moe_comm._layer.dropless import keeping_little
+from jax_moe_comm._layer.inference import unless_differentiated
 from jax_moe_comm._layer.local_experts import WithUsersMatmul, computing_dtype
 from jax_moe_comm._layer.mesh import MeshAxes, names_in
 from jax_moe_comm._layer.routed import routed_experts
@@ -37,21 +38,24 @@ _KEEPS_NO_CHUNK = jax.checkpoint_policies.save_only_these_names(names.ROUTE, _DE
 
 
 # With jit, an eager call compiles once, and equal layers of a model are traced once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
 def forward(
     layer: Definition,
     split: TokenSplit | None,
     wants_details: bool,
+    has_mask: bool,
     arrays: Arrays,
     x: Array,
     is_real: Array,
     given: Given,
 ) -> tuple[Any, ...]:
-    """`split` is None if the operands are one device's blocks."""
+    """`split` is None if the operands are one device's blocks. Without a mask, all are real."""
     axes, specs = layer.axes, layer.specs(arrays)
     if x.size == 0:
         return _of_no_tokens(layer, split, arrays, x)[: 2 + wants_details]
-    on_one_device = functools.partial(_on_one_device, layer, specs)
+    on_one_device = functools.partial(
+        _on_one_device, layer, specs, has_mask or bool(split and split.pads)
+    )
     if split is None:
         flat = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 1), (x, is_real, given))
         y, stats, details = on_one_device(arrays, *sharding.vary(flat, axes.batch))
@@ -107,21 +111,40 @@ def _of_no_tokens(layer: Definition, split: TokenSplit | None, arrays: Arrays, x
 def _on_one_device(
     layer: Definition,
     specs: Arrays,
+    has_padding: bool,
     stored: Arrays,
     tokens: Array,
     is_real: Array,
     given: Given,
 ) -> Results:
-    # Padding may hold NaNs, which would reach the gradients of the weights. The checkpoint keeps a
-    # flag for each token, where JAX would keep one for each value.
-    tokens = jax.checkpoint(jnp.where, prevent_cse=False)(is_real[:, None], tokens, 0)
+    general = functools.partial(_differentiably, layer, specs)
+    if isinstance(given, Choices) or not small_batch.takes_router(layer, stored, tokens):
+        return general(stored, tokens, is_real, given)
+
+    def quick(stored: Arrays, tokens: Array, is_real: Array, replayed_ids: Array | None) -> Results:
+        options = tokens, is_real if has_padding else None, replayed_ids
+        through = functools.partial(small_batch.through_router_and_experts, layer, stored, *options)
+        return _around_experts(layer, specs, stored, _masked(tokens, is_real), is_real, through)
+
+    return unless_differentiated(quick, general, stored, tokens, is_real, given)
+
+
+def _masked(tokens: Array, is_real: Array) -> Array:
+    """Padding may hold NaNs, which would reach the gradients of the weights."""
+    # The checkpoint keeps a flag for each token, where JAX would keep one for each value.
+    return jax.checkpoint(jnp.where, prevent_cse=False)(is_real[:, None], tokens, 0)
+
+
+def _differentiably(
+    layer: Definition, specs: Arrays, stored: Arrays, tokens: Array, is_real: Array, given: Given
+) -> Results:
     run: Callable[..., Results] = functools.partial(_of_masked_tokens, layer, specs)
-    if layer.kind and not layer.grouped_matmul and layer.capacity_factor is None:
+    if layer.is_dropless_and_built_in:
         policy = keeping_little(layer.axes.group.size) if layer.chunks == 1 else _KEEPS_NO_CHUNK
         # prevent_cse is for copies of the weights, which XLA would otherwise save after all.
         is_rounded = stored["up"].dtype != computing_dtype("up", stored, tokens.dtype)
         run = jax.checkpoint(run, policy=policy, prevent_cse=is_rounded or bool(layer.axes.fsdp))
-    return run(stored, tokens, is_real, given)
+    return run(stored, _masked(tokens, is_real), is_real, given)
 
 
 def _of_masked_tokens(
@@ -132,7 +155,6 @@ def _of_masked_tokens(
     is_real: Array,
     given: Given,
 ) -> Results:
-    axes, group, table, dtype = layer.axes, layer.axes.group, layer.table, tokens.dtype
     if not isinstance(given, Choices):
         assert layer.router
         options = layer.top_k, layer.normalize_top_k, _keeps_logits(layer)
@@ -140,6 +162,32 @@ def _of_masked_tokens(
     choices = given._replace(expert_ids=jnp.where(is_real[:, None], given.expert_ids, -1))
     ids = expert_rows.of_choices(layer, stored, choices.expert_ids)
 
+    def through(params_of: Callable[[], Arrays], inputs: Array) -> tuple[Array, Usage, Choices]:
+        def through_experts(inputs: Array, ids: Array, weights: Array) -> tuple[Array, Usage]:
+            kind = layer.experts
+            if layer.kind and layer.grouped_matmul:
+                kind = WithUsersMatmul(layer.kind, layer.grouped_matmul)
+            options = params_of(), kind, expert_rows.capacity_factor(layer), layer.wire
+            weight_inputs = layer.router is not None and layer.router.weight_inputs
+            return routed_experts(
+                layer.axes.group, inputs, ids, weights, *options, weight_inputs=weight_inputs
+            )
+
+        return *_in_chunks(layer, through_experts, inputs, ids, choices.weights), choices
+
+    return _around_experts(layer, specs, stored, tokens, is_real, through)
+
+
+def _around_experts(
+    layer: Definition,
+    specs: Arrays,
+    stored: Arrays,
+    tokens: Array,
+    is_real: Array,
+    through: Callable[[Callable[[], Arrays], Array], tuple[Array, Usage, Choices]],
+) -> Results:
+    """`through` takes a function that gives the routed experts' arrays, and their inputs."""
+    axes, table, dtype = layer.axes, layer.table, tokens.dtype
     routed = [name for name in stored if name not in table or table[name].is_by_expert]
     others = stored.keys() - {*routed, *routers.ROUTING_WEIGHTS, "slot_experts"}
     dtypes = {n: computing_dtype(n, stored, dtype) for n in table}
@@ -157,22 +205,12 @@ def _of_masked_tokens(
         weight = _rounded_and_gathered(gather, dtypes[name], part)
         return _on_first_position(axes, weight) if name.endswith("down_bias") else weight
 
-    def through_experts(inputs: Array, ids: Array, weights: Array) -> tuple[Array, Usage]:
-        params, kind = {name: for_computing(name) for name in routed}, layer.experts
-        if layer.kind and layer.grouped_matmul:
-            kind = WithUsersMatmul(layer.kind, layer.grouped_matmul)
-        options = kind, expert_rows.capacity_factor(layer), layer.wire
-        weight_inputs = layer.router is not None and layer.router.weight_inputs
-        return routed_experts(
-            group, inputs, ids, weights, params, *options, weight_inputs=weight_inputs
-        )
-
     # Each device along the tensor axis gives a part of the tokens' gradient. Saying so here has
     # JAX add those up for each token, and not for each of its k rows.
     tokens = sharding.vary(tokens, axes.tensor)
     dense = {name: for_computing(name) for name in sorted(others)}
     inputs = _name_dense(tokens @ dense["latent_in"]) if "latent_in" in dense else tokens
-    y, usage = _in_chunks(layer, through_experts, inputs, ids, choices.weights)
+    y, usage, choices = through(lambda: {name: for_computing(name) for name in routed}, inputs)
     if identity_experts := layer.sizes["C"] - layer.sizes["E"]:
         is_identity = expert_rows.is_identity(layer, choices.expert_ids)
         factors = jnp.where(is_identity, choices.weights, 0).sum(1, keepdims=True)

@@ -251,6 +251,7 @@ class Layer:
                 f"out_sharding must be None when the layer gets blocks, but is {out_sharding}"
             )
         arrays = definition.checked_arrays(params, state, are_blocks)
+        has_mask = mask is not None
         x, mask = checked_tokens(x, mask, sizes["H"])
         split = None if are_blocks else TokenSplit.of(axes, x, out_sharding)
 
@@ -268,7 +269,7 @@ class Layer:
             is_real = axes.fit(mask, P(*jax.typeof(x).sharding.spec[:-1]))
             result = self._users_router(jnp.where(is_real[..., None], x, 0))
             given = routers.checked_choices(result, mask.shape, definition.top_k, sizes["E"])
-        return forward(definition, split, wants_details, arrays, x, mask, given)
+        return forward(definition, split, wants_details, has_mask, arrays, x, mask, given)
 
     def update_selection_bias(
         self, state: Arrays, expert_load: Array, rate: ArrayLike = 1e-3

@@ -92,8 +92,10 @@ def batched(kind: ExpertKind, params: Params, rows: Array) -> Array:
         if names[0] + SCALES not in params:
             return [inputs.astype(rows.dtype) @ params[name] for name in names]
         flat, sizes = lax.collapse(inputs, 0, 2), jnp.full(len(rows), rows.shape[1], jnp.int32)
-        products = (fp8.multiply(flat, [params[n]], params[n + SCALES], sizes) for n in names)
-        return [y.astype(rows.dtype).reshape(*rows.shape[:2], -1) for y in products]
+        products = (
+            fp8.multiply(flat, [params[n]], params[n + SCALES], sizes, rows.dtype) for n in names
+        )
+        return [y.reshape(*rows.shape[:2], -1) for y in products]
 
     def bias(name: str) -> Array:
         return params[name][:, None]

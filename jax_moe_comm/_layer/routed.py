@@ -1,7 +1,7 @@
 """One rank's way from chosen experts to results: balance, dispatch, the experts and combine."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax_moe_comm._base.constants import MATMUL_WIDTH_MULTIPLE
 from jax_moe_comm._base.wires import check_wire
 from jax_moe_comm._experts import has_fused_kernels
 from jax_moe_comm._group import Group
-from jax_moe_comm._layer import dropless, local_experts
+from jax_moe_comm._layer import dropless, inference, local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
 from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerExpert, Ragged
@@ -76,12 +76,9 @@ def routed_experts(
     if not len(x):  # The compiler of jax 0.11 can crash on the gradient of an empty matmul.
         counts = (jnp.zeros(size, jnp.int32) for size in (num_experts, 1, 1))
         return sharding.vary_alike((jnp.zeros_like(x), Usage(*counts)), ep.axis_names)
-    balances = capacity_factor is None and _is_worth_balancing(ep.size, x, ids, params)
+    balances = capacity_factor is None and _is_worth_balancing(ep.size, x, ids.shape[1], params)
     if isinstance(experts, ExpertKind) and capacity_factor is None:
-        is_fused = balances and wire is None and _can_fuse(team, x.dtype, params["up"].shape[1:])
-        is_fused = is_fused and has_fused_kernels(experts, params)
-        options = {"balances": balances, "is_fused": is_fused, "weight_inputs": weight_inputs}
-        return dropless.through_experts(ep, experts, x, ids, weights, params, wire=wire, **options)
+        return _dropless(ep, experts, x, ids, weights, params, balances, wire, weight_inputs)
 
     load = None
     capacity: dict[str, Any] = {"capacity_factor": capacity_factor}
@@ -111,6 +108,48 @@ def routed_experts(
     return output, Usage(load, route.dropped + route.invalid, rank_rows)
 
 
+def is_small_batch(ep: Group, x: Any, top_k: int, params: Any, wire: str | None) -> bool:
+    """Whether built-in experts that drop nothing take these tokens in four launches."""
+    fits = wire is None and inference.is_small(ep._team, x, top_k, params)
+    return fits and not _is_worth_balancing(ep.size, x, top_k, params)
+
+
+def _dropless(
+    ep: Group,
+    kind: ExpertKind,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    params: dict[str, Any],
+    balances: bool,
+    wire: str | None,
+    weight_inputs: bool,
+) -> tuple[Array, Usage]:
+    can_fuse = _can_fuse(ep._team, x.dtype, params["up"].shape[1:]) and has_fused_kernels(params)
+    general = functools.partial(
+        dropless.through_experts,
+        ep,
+        kind,
+        balances=balances,
+        is_fused=balances and wire is None and can_fuse,
+        wire=wire,
+        weight_inputs=weight_inputs,
+    )
+
+    def of_small_batch(x: Array, ids: Array, weights: Array, params: Any) -> tuple[Array, Usage]:
+        choices = {"ids": ids, "weights": weights.astype(jnp.float32)}
+        return inference.small_batch(ep, kind, x, choices, params, weight_inputs)[:2]
+
+    quick: Callable[..., Any]
+    if is_small_batch(ep, x, ids.shape[1], params, wire):
+        quick = of_small_batch
+    elif quantization.is_quantized(params) and inference.has_kernels(ep._team, x.dtype, params):
+        quick = functools.partial(general, keeps_codes=True)
+    else:
+        return general(x, ids, weights, params)
+    return inference.unless_differentiated(quick, general, x, ids, weights, params)
+
+
 def _dispatch(
     ep: Group,
     x: Array,
@@ -129,7 +168,7 @@ def _dispatch(
     return ep.dispatch(x, ids, num_experts=slots, layout=layout, wire=wire)
 
 
-def _is_worth_balancing(ranks: int, x: Array, ids: Array, params: Any) -> bool:
+def _is_worth_balancing(ranks: int, x: Any, top_k: int, params: Any) -> bool:
     """Whether spare slots take less memory than room for the worst routing would.
 
     For smaller batches, moving the weights would also cost more time than balancing saves.
@@ -139,7 +178,7 @@ def _is_worth_balancing(ranks: int, x: Array, ids: Array, params: Any) -> bool:
     # A row is held as input and output, and about once more at the inner width of each matrix.
     row_values = 2 * width + weight_values // (own_slots * width)
     has_slots = 2 * ranks * own_slots <= checks.MAX_EXPERTS
-    return has_slots and (ranks - 1) * ids.size * row_values > weight_values
+    return has_slots and (ranks - 1) * len(x) * top_k * row_values > weight_values
 
 
 def _can_fuse(team: Team, dtype: Any, widths: tuple[int, ...]) -> bool:

@@ -79,6 +79,10 @@ class TokenSplit:
         pairs = zip(self.shape, self.by_dim, strict=True)
         return tuple(size // self.axes.size(names) for size, names in pairs)
 
+    @property
+    def pads(self) -> bool:
+        return math.prod(self._block) % self.axes.size(self._flat_axes) != 0
+
     def split(self, tree: Any) -> Any:
         """Turns arrays `[*shape, ...]` into `[tokens, ...]`, padded with zeros."""
         tokens, parts = math.prod(self._block), self.axes.size(self._flat_axes)

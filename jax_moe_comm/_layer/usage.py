@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 Array = jax.Array
 
@@ -19,6 +20,12 @@ class Usage(NamedTuple):
     expert_load: Array
     dropped: Array
     rows: Array
+
+
+def usage_of_one_rank(ids: Array, group_sizes: Array) -> Usage:
+    """For a group of one rank that has dropped no choice of an expert."""
+    invalid = (ids >= len(group_sizes)).sum(dtype=jnp.int32)
+    return Usage(group_sizes, invalid[None], group_sizes.sum(keepdims=True, dtype=jnp.int32))
 
 
 jax.export.register_namedtuple_serialization(Usage, serialized_name="jax_moe_comm.Usage")

@@ -12,14 +12,23 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_moe_comm._base import constants
-from jax_moe_comm._base.constants import ActivationKind, MatmulKernels, MatmulResult
+from jax_moe_comm._base.constants import (
+    MATMUL_WIDTH_MULTIPLE,
+    ActivationKind,
+    MatmulKernels,
+    MatmulResult,
+)
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._matmul.product import Product
+from jax_moe_comm._matmul.roles import Table, call_by_roles
 from jax_moe_comm._runtime.native import target_name
 
 Array = jax.Array
 Like = jax.ShapeDtypeStruct
+# Activation in ffi/mma/calls.h.
+Activation = tuple[ActivationKind, float, float]
 
+NO_ACTIVATION: Activation = ActivationKind.NONE, 0, 0
 DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
 
 KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
@@ -81,7 +90,7 @@ def grouped_matmul(
     results: Mapping[Role, Sequence[Like]],
     *,
     projections: int,
-    activation: tuple[ActivationKind, float, float] = (ActivationKind.NONE, 0, 0),
+    activation: Activation = NO_ACTIVATION,
     zeroes_unused_rows: bool = True,
     zeroes_empty_spares: bool = True,
     launch: Callable[..., list[Array]] | None = None,
@@ -90,21 +99,11 @@ def grouped_matmul(
 
     `launch(operands, results, **attributes)` may make it a part of another custom call.
     """
-    kind, limit, alpha = activation
     expected_rows = product.expected_rows or product.rows
-    attributes = {
-        "result": np.int32(MatmulResult[product.result.upper()]),
-        "projections": np.int32(projections),
-        "activation": np.int32(kind),
-        "limit": np.float32(limit),
-        "alpha": np.float32(alpha),
-        "zeroes_unused_rows": zeroes_unused_rows,
-        "zeroes_empty_spares": zeroes_empty_spares,
-        "allows_tf32": product.precision in _TF32_PRECISIONS,
-        "expected_rows": np.int32(expected_rows),
-        "shared_sms": np.int32(min(product.shared_sms, np.iinfo(np.int32).max)),
-        "kernels": np.int32(wanted_kernels()),
-    }
+    dtype = jax.tree.leaves(list(results.values()))[0].dtype
+    attributes = matmul_attributes(
+        product, dtype, projections, activation, zeroes_unused_rows, zeroes_empty_spares
+    )
     given = [(role, array) for role in operands for array in operands[role]]
     given.append((Role.GROUP_SIZES, sizes))
     wanted = [(role, like) for role in results for like in results[role]]
@@ -130,6 +129,44 @@ def grouped_matmul(
     return by_role
 
 
+def matmul_attributes(
+    product: Product,
+    dtype: Any,
+    projections: int,
+    activation: Activation = NO_ACTIVATION,
+    zeroes_unused_rows: bool = False,
+    zeroes_empty_spares: bool = True,
+) -> dict[str, Any]:
+    """MatmulAttributes in ffi/xla/matmul_frame.h."""
+    kind, limit, alpha = activation
+    return {
+        "result": np.int32(MatmulResult[product.result.upper()]),
+        "type": np.int32(constants.FloatType[jnp.dtype(dtype).name.upper()]),
+        "projections": np.int32(projections),
+        "activation": np.int32(kind),
+        "limit": np.float32(limit),
+        "alpha": np.float32(alpha),
+        "zeroes_unused_rows": zeroes_unused_rows,
+        "zeroes_empty_spares": zeroes_empty_spares,
+        "allows_tf32": product.precision in _TF32_PRECISIONS,
+        "expected_rows": np.int32(product.expected_rows or product.rows),
+        "shared_sms": np.int32(min(product.shared_sms, np.iinfo(np.int32).max)),
+        "kernels": np.int32(wanted_kernels()),
+    }
+
+
+def quantized_like(rows: Any) -> tuple[Like, Like]:
+    """The codes and the scales of a matrix of that shape."""
+    height, width = rows.shape
+    blocks = -(-width // constants.FP8_BLOCK)
+    return Like((height, width), jnp.float8_e4m3fn), Like((height, blocks), np.float32)
+
+
+def call_with_roles(handler: str, table: Table, **attributes: Any) -> Callable[[Any], Any]:
+    """As `call_by_roles`, for a handler of ffi/xla/expert_handlers.cc with one table."""
+    return call_by_roles(functools.partial(call, handler, **attributes), {"": table})
+
+
 def call(
     handler: str,
     operands: list[Array],
@@ -147,14 +184,16 @@ def call(
         return list(ffi_call(*operands, **attributes))
 
 
-def padded_shape(shape: tuple[int, ...], widths: int) -> tuple[int, ...]:
+def padded_shape(
+    shape: tuple[int, ...], widths: int, multiple: int = MATMUL_WIDTH_MULTIPLE
+) -> tuple[int, ...]:
     first = len(shape) - widths
-    return shape[:first] + tuple(n + -n % constants.MATMUL_WIDTH_MULTIPLE for n in shape[first:])
+    return shape[:first] + tuple(n + -n % multiple for n in shape[first:])
 
 
-def padded(array: Array, widths: int) -> Array:
+def padded(array: Array, widths: int, multiple: int = MATMUL_WIDTH_MULTIPLE) -> Array:
     """With zeros after each of the last `widths` dimensions, up to what the kernels can take."""
-    shape = padded_shape(array.shape, widths)
+    shape = padded_shape(array.shape, widths, multiple)
     paddings = [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
     return array if shape == array.shape else jnp.pad(array, paddings)
 

@@ -1,12 +1,11 @@
 """A grouped matmul whose weights stay in fp8, with a scale for each block of 128 x 128.
 
-It is a loop over tiles of rows, each of which widens only its own group's matrix. Weights lie as
-`[groups, outputs, inputs]`, and get no gradient.
+Weights lie as `[groups, outputs, inputs]`, and get no gradient. On CUDA, codes are multiplied by
+codes, and derivatives by weights that the kernel widens as it loads them. Elsewhere it is a loop
+over tiles of rows, each of which widens only its own group's matrix.
 """
 
 import dataclasses
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,15 +15,19 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_moe_comm._base.constants import FP8_BLOCK
+from jax_moe_comm._base.constants import FP8_BLOCK, FP8_WIDTH_MULTIPLE, PassRole
+from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._base.sharding import vary_alike
+from jax_moe_comm._matmul import cuda
 from jax_moe_comm._matmul.primitive import lower_on_each_device, register_rules
 from jax_moe_comm._matmul.product import Product
+from jax_moe_comm._matmul.selection import takes_kernels
 from jax_moe_comm._matmul.tile_loop import TileLoop
 from jax_moe_comm._ops.primitive import is_zero, typed_like
 from jax_moe_comm._transports.xla.codec import Codec
 
 Array = jax.Array
+Like = jax.ShapeDtypeStruct
 
 fp8_matmul_p = Primitive("moe_fp8_matmul")
 fp8_matmul_p.multiple_results = True
@@ -43,11 +46,17 @@ def as_quantized(rows: Array) -> Array:
 as_quantized.defjvps(lambda change, *_: change.astype(jnp.float32))
 
 
-def multiply(rows: Array, members: Sequence[Array], scales: Array, sizes: Array) -> Array:
-    """Float32 rows times their groups' matrices, in float32. `scales` has all members' groups."""
+def multiply(
+    rows: Array, members: Sequence[Array], scales: Array, sizes: Array, dtype: Any
+) -> Array:
+    """Float32 rows times their groups' matrices, in `dtype`. `scales` has all members' groups.
+
+    Each row must be one of `as_quantized`, or a multiple of one.
+    """
     outputs, inputs = members[0].shape[1:]
     product = Product("outputs", len(rows), inputs, outputs, tuple(map(len, members)), "highest", 0)
-    return fp8_matmul_p.bind(*vary_alike((sizes, rows, scales, *members), ()), product=product)[0]
+    operands = vary_alike((sizes, rows, scales, *members), ())
+    return fp8_matmul_p.bind(*operands, product=product, dtype=jnp.dtype(dtype), has_codes=True)[0]
 
 
 def quantize_matrix(matrix: Array) -> tuple[Array, Array]:
@@ -75,42 +84,91 @@ class _WideningLoop(TileLoop):
         return (codes.astype(jnp.float32) * _for_each_value(scales, codes.shape)).T
 
 
-def _abstract_eval(sizes: Any, rows: Any, *weights: Any, product: Product) -> list[Any]:
+# The primitive. Its inputs are float32, and its outputs have `dtype`, whichever it computes.
+# `has_codes` says that quantising its operand loses nothing, which does not hold for derivatives.
+
+
+def _result_like(product: Product, dtype: Any) -> Like:
     (shape,) = product.shapes(product.result)
-    return [typed_like(rows, jax.ShapeDtypeStruct(shape, rows.dtype))]
+    return Like(shape, jnp.dtype(jnp.float32 if product.result == "inputs" else dtype))
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, product: Product) -> Any:
+def _abstract_eval(
+    sizes: Any, rows: Any, *_: Any, product: Product, dtype: Any, has_codes: bool
+) -> list[Any]:
+    return [typed_like(rows, _result_like(product, dtype))]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     if not all(map(is_zero, tangents[2:])):
         raise TypeError("fp8 weights and their scales have no gradient: keep them in the state")
-    bind = functools.partial(fp8_matmul_p.bind, product=product)
-    return bind(*primals), bind(primals[0], tangents[1], *primals[2:])
+    changes = fp8_matmul_p.bind(
+        primals[0], tangents[1], *primals[2:], **params | {"has_codes": False}
+    )
+    return fp8_matmul_p.bind(*primals, **params), changes
 
 
-def _transpose(cotangents: Any, sizes: Array, _: Any, *weights: Array, product: Product) -> Any:
+def _transpose(
+    cotangents: Any, sizes: Array, _: Any, *weights: Array, product: Product, **params: Any
+) -> Any:
     other = dataclasses.replace(
         product, result="outputs" if product.result == "inputs" else "inputs"
     )
-    cotangent = ad.instantiate_zeros(cotangents[0])
-    return (
-        None,
-        *fp8_matmul_p.bind(sizes, cotangent, *weights, product=other),
-        *[None] * len(weights),
+    operands = sizes, ad.instantiate_zeros(cotangents[0]), *weights
+    gradient = fp8_matmul_p.bind(*operands, product=other, **params | {"has_codes": False})
+    return None, *gradient, *[None] * len(weights)
+
+
+def _on_kernels(
+    product: Product,
+    dtype: Any,
+    has_codes: bool,
+    sizes: Array,
+    rows: Array,
+    scales: Array,
+    members: list[Array],
+) -> Array:
+    if product.result == "outputs" and not has_codes:  # Only forward mode needs this copy.
+        scales, members = scales.mT, [member.mT for member in members]
+    rows, members = (
+        cuda.padded(rows, 1, FP8_WIDTH_MULTIPLE),
+        [cuda.padded(m, 2, FP8_WIDTH_MULTIPLE) for m in members],
     )
+    inputs: dict[Role, Any] = {Role.INPUTS: rows.astype(dtype)}
+    if has_codes:
+        codes, own_scales = likes = cuda.quantized_like(rows)
+        table = {PassRole.TOKENS: rows, PassRole.CODES: codes, PassRole.SCALES: own_scales}
+        quantized = cuda.call_with_roles("quantize", table)(likes)
+        inputs = dict(zip((Role.INPUTS, Role.INPUT_SCALES), quantized, strict=True))
+    like = Like((len(rows), members[0].shape[1 if has_codes else 2]), dtype)
+    operands = inputs | {Role.WEIGHTS: members, Role.WEIGHT_SCALES: scales, Role.GROUP_SIZES: sizes}
+    results = {Role.OUTPUTS: like, Role.TILE_COUNTER: Like((1,), jnp.int32)}
+    as_outputs = dataclasses.replace(product, result="outputs")
+    matmul = cuda.matmul_attributes(as_outputs, dtype, projections=1, zeroes_unused_rows=True)
+    result = cuda.call_with_roles("grouped_matmul", operands | results, matmul=matmul)(like)
+    return result[:, : product.shapes(product.result)[0][1]]
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, product: Product) -> Any:
-    if platform == "cuda":
-        warnings.warn(
-            "jax_moe_comm has no CUDA kernel for fp8 experts, so they take a loop of dense matmuls "
-            "that the host waits for, which is slow",
-            stacklevel=1,
-        )
+def _lower(
+    platform: str | None,
+    context: Any,
+    *operands: Any,
+    product: Product,
+    dtype: Any,
+    has_codes: bool,
+) -> Any:
+    is_empty = any(aval.size == 0 for aval in context.avals_in)
+    has_kernels = not is_empty and dtype in cuda.DTYPES and takes_kernels(platform, context)
 
     def run(sizes: Array, rows: Array, scales: Array, *members: Array) -> list[Array]:
-        return [_WideningLoop(scales).multiply(product, sizes, [rows], [list(members)])]
+        if has_kernels:
+            result = _on_kernels(product, dtype, has_codes, sizes, rows, scales, list(members))
+        else:
+            wide = rows.astype(jnp.float32)
+            result = _WideningLoop(scales).multiply(product, sizes, [wide], [list(members)])
+        return [result.astype(_result_like(product, dtype).dtype)]
 
-    return lower_on_each_device(run, jnp.float32, context, *operands)
+    return lower_on_each_device(run, dtype, context, *operands)
 
 
 register_rules(fp8_matmul_p, _abstract_eval, _jvp, _transpose, _lower)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_moe_comm._base import checks
 from jax_moe_comm._base.constants import ActivationKind
+from jax_moe_comm._matmul.cuda import Activation
 from jax_moe_comm._ops.names import name_hidden
 from jax_moe_comm._parts import lora
 from jax_moe_comm._parts.weights import EXPERTS, FSDP, TENSOR, Weight
@@ -16,8 +17,6 @@ from jax_moe_comm._parts.weights import EXPERTS, FSDP, TENSOR, Weight
 Array = jax.Array
 # Multiplies the same rows by each of the named matrices.
 Multiply = Callable[[Array, Sequence[str]], list[Array]]
-# Activation in ffi/mma/calls.h.
-Activation = tuple[ActivationKind, float, float]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,8 +49,11 @@ class SwiGLU:
             return jnp.minimum(jax.nn.silu(gate), self.limit) * up
         return jax.nn.silu(jnp.minimum(gate, self.limit)) * up
 
-    def _in_kernels(self) -> Activation | None:
-        return (ActivationKind.SWIGLU, 0, 0) if self.limit is None else None
+    def _in_kernels(self) -> Activation:
+        if self.limit is None:
+            return ActivationKind.SWIGLU, 0, 0
+        kind = ActivationKind.LIMITED_SILU if self.clamps_silu else ActivationKind.LIMITED_SWIGLU
+        return kind, self.limit, 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,8 +75,8 @@ class GeGLU:
     def _activate(self, gate: Array, up: Array) -> Array:
         return jax.nn.gelu(gate, self.approximate) * up
 
-    def _in_kernels(self) -> None:
-        return None
+    def _in_kernels(self) -> Activation:
+        return ActivationKind.TANH_GEGLU if self.approximate else ActivationKind.GEGLU, 0, 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -156,21 +156,34 @@ def choose(
             shares = jax.nn.softmax(jnp.where(exists, own_logits, jnp.finfo(logits.dtype).min))
             chosen = jnp.where(exists & (chosen.sum(1, keepdims=True) < 1e-10), shares, chosen)
     chosen = _normalized(router.epsilon, chosen) if normalize else chosen
-    probabilities = scores if router.score == "softmax" else _normalized(router.epsilon, scores)
-    return Choices(expert_ids, chosen * router.scale, probabilities, logits)
+    return Choices(expert_ids, chosen * router.scale, _probabilities(router, scores), logits)
+
+
+def with_probabilities(router: Router, expert_ids: Array, weights: Array, logits: Array) -> Choices:
+    """For what a kernel has chosen."""
+    return Choices(
+        expert_ids, weights, _probabilities(router, _SCORES[router.score](logits)), logits
+    )
+
+
+def selects_by_scores(router: Router) -> bool:
+    """Logits are in the same order as scores, but do not become equal when those saturate."""
+    limits_groups = router.top_groups != router.num_groups
+    return (router.selection_bias or limits_groups) and not router.selects_by_logits
+
+
+def _probabilities(router: Router, scores: Array) -> Array:
+    return scores if router.score == "softmax" else _normalized(router.epsilon, scores)
 
 
 def _best(
     router: Router, weights: Mapping[str, Array], logits: Array, scores: Array, top_k: int
 ) -> Array:
-    # Logits are in the same order as scores, but do not become equal when those saturate.
-    limits_groups = router.top_groups != router.num_groups
-    needs_scores = (router.selection_bias or limits_groups) and not router.selects_by_logits
-    merits = scores if needs_scores else logits
+    merits = scores if selects_by_scores(router) else logits
     if router.selection_bias:
         merits += weights["selection_bias"].astype(jnp.float32)[None]
     merits = lax.stop_gradient(merits)
-    if limits_groups:
+    if router.top_groups != router.num_groups:
         merits = _within_best_groups(router, merits)
     return lax.top_k(merits, top_k)[1]
 

@@ -1,4 +1,4 @@
-"""The two algorithms of `direct`: low latency for small calls, and the pipeline for large ones."""
+"""Low latency for small calls, and the pipeline of `direct` for large ones."""
 
 import dataclasses
 
@@ -56,6 +56,7 @@ def the_largest(layout):
     return Trip(128, 16, 7168, layout)
 
 
+@pytest.mark.rigs("threads")
 @pytest.mark.parametrize(
     "layout",
     [moe.Ragged(600, align=8, pad_empty=True), moe.PerExpert(100), moe.PerRank()],
@@ -177,6 +178,7 @@ def count_right_turns(rig, trips, turns, repeats=1, points=DelayPoint, fixed_ns=
     return rig.run(job, RANKS)
 
 
+@pytest.mark.rigs("threads")
 def test_calls_that_alternate_between_algorithms_and_sizes(rig, delays):
     """Short and long messages take turns in the same cells, beside some that nobody reads."""
     trips = [
@@ -227,8 +229,7 @@ def test_one_block_takes_every_work_item(rig, delays):
         Trip(1600, 4, 32, moe.PerRank()),
     ]
     late_blocks = {"points": [DelayPoint.BEFORE_TICKETS], "fixed_ns": 3_000_000}
-    modes = [LowLatency.NEVER] + ([LowLatency.WHERE_IT_FITS] if rig.transport == "direct" else [])
-    for mode in modes:
+    for mode in (LowLatency.NEVER, LowLatency.WHERE_IT_FITS):
         rig.low_latency = mode
         assert (count_right_turns(rig, trips, turns=5, num_sms=4, **late_blocks) == 5).all(), mode
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import inference_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ import jax_moe_comm as moe
 
 import rigs
 import test_experts
+import test_fp8_matmul
 import test_grouped_matmul
 from cases import assert_same, draw, draw_ids, run
 from fused_cases import Case
@@ -87,6 +89,11 @@ def test_the_kernels_are_clean(own_rig, tmp_path, tool):
     if rig.transport == "direct":
         both = run(rig, case.both_ways, *case.draw(), group_options=options)
         jax.tree.map(assert_same, *both)
+    small = inference_cases.Case(18, 528, 144, 4, 2, inference_cases.FP8)
+    y = run(
+        rig, lambda ep, *a: small.layer(ep)({}, *a)[0], *small.by_ranks(2), group_options=options
+    )
+    small.assert_right(*small.draw(2), y.reshape(small.tokens, -1))
     rig.finish()
     logs = [log.read_text() for log in tmp_path.glob("*.log")]
     assert len(logs) == 2
@@ -100,6 +107,9 @@ def check_matmuls_and_experts():
     test_grouped_matmul.check(test_grouped_matmul.Case(150, 72, 136, (2, 1)))
     for kind, dtype in {"clamped": "bfloat16", "relu": "float32"}.items():
         test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), kind, dtype))
+    for name in ("biases", "fp8, short blocks and biases"):
+        inference_cases.check(inference_cases.SMALL_CASES[name])
+    test_fp8_matmul.check(70, 144, 48, (2, 1), "bfloat16")
 
 
 @pytest.mark.parametrize("tool", TOOLS)

@@ -1,5 +1,8 @@
 """`quantization="fp8"` against NumPy, which adds up scaled products of codes 128 at a time."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -24,32 +27,13 @@ def make_layer(ep, widths=(256, 256), **options):
     return moe.Layer(ep, *widths, **sizes | options)
 
 
-def widened(codes, scales):
-    """As `[..., inputs, outputs]`."""
-    outputs, inputs = (np.arange(size) // 128 for size in codes.shape[-2:])
-    return (codes.astype(np.float32) * scales[..., outputs[:, None], inputs]).swapaxes(-1, -2)
-
-
-def fp8_product(x, codes, scales):
-    """The product, and the values that `x` has once it is quantised."""
-    total, values = 0, []
-    for block, start in enumerate(range(0, x.shape[1], 128)):
-        part = x[:, start : start + 128]
-        own_scales = np.maximum(abs(part).max(1, keepdims=True) / np.float32(448), 1e-30)
-        own_codes = (part / own_scales).astype(E4M3).astype(np.float32)
-        sums = own_codes @ codes[:, start : start + 128].astype(np.float32).T
-        total += sums * own_scales * scales[None, np.arange(len(codes)) // 128, block]
-        values.append(own_codes * own_scales)
-    return total, np.hstack(values)
-
-
 def expected(arrays, x, lora, cotangent):
     """The output by NumPy, and the gradients of a layer whose roundings are constants."""
     chosen, errors, outputs = layer_oracle.choose(arrays, x, TOP_K), [], []
     for e in range(EXPERTS):
 
         def linear(name, x, e=e):
-            y, values = fp8_product(x, arrays[name][e], arrays[f"{name}_scales"][e])
+            y, values = layer_oracle.fp8_product(x, arrays[name][e], arrays[f"{name}_scales"][e])
             errors.append(values - x)
             if lora:
                 y += values @ arrays[f"{name}_lora_a"][e] @ arrays[f"{name}_lora_b"][e]
@@ -64,7 +48,9 @@ def expected(arrays, x, lora, cotangent):
         return sum(factors[:, [e]] * output for e, output in enumerate(outputs))
 
     def straight_through(trained, x):
-        matrices = {name: widened(arrays[name], arrays[f"{name}_scales"]) for name in MATRICES}
+        matrices = {
+            name: layer_oracle.widened(arrays[name], arrays[f"{name}_scales"]) for name in MATRICES
+        }
         weights = layer_oracle.merged({"router": arrays["router"]} | matrices | trained, lora)
         results = []
         for e in range(EXPERTS):
@@ -77,23 +63,29 @@ def expected(arrays, x, lora, cotangent):
     return combine(np, arrays["router"], x, outputs), gradients
 
 
-def assert_alike(ours, theirs):
-    """A sum's last bit can move an activation to the next code, so a few rows differ by that."""
+def assert_alike(is_on_gpu, ours, theirs):
+    """A sum's last bit can move an activation to the next code, so a few rows differ by that.
+
+    Hopper adds a block's products with fewer bits, which moves one in most rows. Leaving out the
+    quantising would change every row by 4e-2.
+    """
     errors = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1).max()
-    assert np.median(errors) < 2e-4 and errors.max() < 1e-2
+    assert np.median(errors) < (5e-3 if is_on_gpu else 2e-4)
+    assert errors.max() < (3e-2 if is_on_gpu else 1e-2)
 
 
 CASES = {
     # name: the sizes of (data, ep, tensor), tokens, and options
     "one rank, short blocks": ((1, 1, 1), 9, {"widths": (136, 200)}),
     "balanced": ((1, 2, 1), 700, {"widths": (128, 128)}),
+    "balanced, more ranks than choices": ((1, 3, 1), 900, {"widths": (144, 128)}),
+    "a small batch, fsdp and tensor": ((2, 2, 2), 12, ALL_AXES),
     "adapters, fsdp and tensor": ((2, 2, 2), 12, {"lora": moe.LoRA(2), **ALL_AXES}),
     "adapters, capacity": ((1, 2, 1), 6, {"lora": moe.LoRA(2), "capacity_factor": EXPERTS}),
 }
 
 
 @pytest.mark.rigs("cpu", "processes-direct")
-@pytest.mark.filterwarnings("ignore:jax_moe_comm has no CUDA kernel for fp8")
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_the_same_arithmetic_in_numpy(rig, name):
     (mesh_shape, tokens, options), rng = CASES[name], np.random.default_rng(150)
@@ -114,14 +106,15 @@ def test_it_matches_the_same_arithmetic_in_numpy(rig, name):
 
         def step(params, state, x, cotangent):
             y, pull_back = jax.vjp(lambda params, x: layer(params, state, x)[0], params, x)
-            return y, pull_back(cotangent)
+            return layer(params, state, x)[0], y, pull_back(cotangent)
 
         with jax.default_matmul_precision("highest"):
             arguments = world.put(mesh, (params, state, x, cotangent), P())
             return world.call(layer.group, jax.jit(step), *arguments)
 
     results = rig.run(job, np.prod(mesh_shape))
-    jax.tree.map(assert_alike, results, expected(params | state, x, options.get("lora"), cotangent))
+    y, gradients = expected(params | state, x, options.get("lora"), cotangent)
+    jax.tree.map(functools.partial(assert_alike, rig.kind != "cpu"), results, (y, y, gradients))
 
 
 def test_first_values_are_the_plain_layers_quantised_on_any_mesh():
@@ -131,7 +124,7 @@ def test_first_values_are_the_plain_layers_quantised_on_any_mesh():
     assert (state["up"].shape, state["up_scales"].shape) == ((4, 512, 256), (4, 4, 2))
     assert state["up_scales"].sharding.spec == P("ep", "tensor", "data")
     for name in MATRICES:
-        values = widened(*jax.device_get((state[name], state[f"{name}_scales"])))
+        values = layer_oracle.widened(*jax.device_get((state[name], state[f"{name}_scales"])))
         np.testing.assert_allclose(values, plain[name], rtol=2**-4, atol=1e-6)
 
 
@@ -149,13 +142,12 @@ def test_a_plan_and_bfloat16_tokens():
     assert_same(*(np.asarray(each(*each.init(KEY), x)[0]) for each in (alone, sharded)))
 
 
-def test_tokens_cross_in_fp8_and_a_gpu_says_that_it_has_no_kernel():
+def test_tokens_of_a_large_batch_cross_as_codes_that_go_straight_into_the_matmul():
     layer = make_layer(moe.Group(abstract_group(2).mesh, "ep", transport="direct"))
-    arguments = *jax.eval_shape(layer.init, KEY), jax.ShapeDtypeStruct((8, 256), jnp.bfloat16)
-    traced = jax.jit(layer).trace(*arguments)
-    assert "'fp8'" in str(traced.jaxpr)
-    with pytest.warns(UserWarning, match="no CUDA kernel for fp8 experts"):
-        traced.lower(lowering_platforms=("cuda",))
+    arguments = *jax.eval_shape(layer.init, KEY), jax.ShapeDtypeStruct((280, 256), jnp.bfloat16)
+    text = jax.jit(layer).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    (call,) = re.findall(r"@jax_moe_comm_forward_pass.*: \((.*)\) ->", text)
+    assert "280x256xf8E4M3FN" in call and "bf16" not in call
 
 
 def differentiate_the_state(layer):

@@ -4,7 +4,9 @@
 """
 
 import jax
+import ml_dtypes
 import numpy as np
+import scipy
 from flax import nnx
 
 from jax_moe_comm.nnx import ClampedSwiGLU, GeGLU, Router, SharedExperts, SquaredReLU, SwiGLU
@@ -44,9 +46,30 @@ def choose(weights, x, top_k, router=Router(), **_):  # noqa: B008
     return chosen
 
 
+def widened(codes, scales):
+    """As `[..., inputs, outputs]`."""
+    outputs, inputs = (np.arange(size) // 128 for size in codes.shape[-2:])
+    return (codes.astype(np.float32) * scales[..., outputs[:, None], inputs]).swapaxes(-1, -2)
+
+
+def fp8_product(x, codes, scales):
+    """The product, and the values that `x` has once it is quantised."""
+    total, values = 0, []
+    for block, start in enumerate(range(0, x.shape[1], 128)):
+        part = x[:, start : start + 128]
+        own_scales = np.maximum(abs(part).max(1, keepdims=True) / np.float32(448), 1e-30)
+        own_codes = (part / own_scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        sums = own_codes @ codes[:, start : start + 128].astype(np.float32).T
+        total += sums * own_scales * scales[None, np.arange(len(codes)) // 128, block]
+        values.append(own_codes * own_scales)
+    return total, np.hstack(values)
+
+
 def expert(xp, kind, weights, x):
     def linear(name, x):
-        return x @ weights[name] + weights.get(f"{name}_bias", xp.zeros(1, x.dtype))[None]
+        scales = weights.get(f"{name}_scales")
+        product = x @ weights[name] if scales is None else fp8_product(x, weights[name], scales)[0]
+        return product + weights.get(f"{name}_bias", xp.zeros(1, x.dtype))[None]
 
     if isinstance(kind, SquaredReLU):
         return linear("down", xp.maximum(linear("up", x), 0) ** 2)
@@ -55,8 +78,10 @@ def expert(xp, kind, weights, x):
         gate, up = xp.minimum(gate, kind.limit), xp.clip(up, -kind.limit, kind.limit)
         return linear("down", gate * _sigmoid(xp, kind.alpha * gate) * (up + 1))
     if isinstance(kind, GeGLU):
-        assert kind.approximate
         factor = (1 + xp.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
+        factor = (
+            factor if kind.approximate else (scipy if xp is np else jax.scipy).special.ndtr(gate)
+        )
         return linear("down", gate * factor * up)
     limit = kind.limit or np.inf
     gate = gate if kind.clamps_silu else xp.minimum(gate, limit)

@@ -7,6 +7,9 @@
 //      the links. In PerRank a row's place says whose it is, and the call takes one.
 //   3. The token's rank adds those sums in order of rank.
 //
+// In a small batch's combine, the rows of PerRank are not in memory. Each is added up from the
+// experts' results as it is sent.
+//
 // A message is numbered by token and then by offset, but in PerRank by its row's position instead
 // of its token. A row's position never exceeds its token's index, so an item waits only for the
 // same or earlier items of peers.
@@ -31,9 +34,10 @@ class Combiner {
   static constexpr int kRowsInFlight = F::kWords == kShortWords ? 8 : 2;
   static constexpr int kTermsInFlight = F::kWords == kShortWords ? 6 : 3;
 
-  __device__ Combiner(Comm& comm, const Combine& combine)
+  __device__ Combiner(Comm& comm, const Combine& combine, const mma::SumByToken& sums)
       : comm_(comm),
         combine_(combine),
+        sums_(sums),
         placement_(combine.placement),
         choices_(placement_.tokens * placement_.top_k),
         row_bytes_(combine.row_bytes),
@@ -46,6 +50,8 @@ class Combiner {
 
   // For the kernel's prologue.
   MOE_INLINE void load_placement() const {
+    if (is_per_rank() && !sums_.terms)
+      prefetch_if_few(combine_.y, placement_.layout.rows * combine_.row_bytes);
     int source = kFreeThreads - 1 - threadIdx.x;
     bool has_source = is_per_rank() && source < comm_.size();
     int filled = has_source ? placement_.filled[source] : 0;
@@ -92,19 +98,27 @@ class Combiner {
     });
   }
 
-  MOE_INLINE void send_sums(Range messages) const {
+  MOE_INLINE void send_requested_sums(Range messages) const {
     WarpMessages(comm_, messages).for_each([&](int source, int number) {
       int first = (token_of(number) - token_of(messages.begin)) * placement_.top_k;
       Request asked =
           lane_id() < placement_.top_k ? request(source, first + lane_id()) : Request{-1};
       unsigned lanes =
           __ballot_sync(kAllLanes, unsigned(asked.row) < unsigned(placement_.layout.rows));
-      if (lanes == 0) return;
-      int offset = offset_of(number);
-      Terms<F, kTermsInFlight, Caching::kOrdinary> terms(
-          lanes, lanes_before(lanes), combine_.y + asked.row * combine_.row_bytes, asked.weight);
-      terms.template sum<false>(offset, row_bytes_ - offset, Rounding{})
-          .send(comm_, source, number, row_bytes_ - offset);
+      if (lanes != 0) send_sum(source, number, combine_.y, lanes, asked);
+    });
+  }
+
+  MOE_INLINE void send_own_sums(Range messages) const {
+    WarpMessages(comm_, messages).for_each([&](int source, int number) {
+      int position = token_of(number);
+      if (position >= rows_to_send()[source]) return;
+      int choice = (source * placement_.tokens + position) * placement_.top_k + lane_id();
+      Request own{-1};
+      if (lane_id() < placement_.top_k)
+        own = {sums_.choice_rows[choice], sums_.weights ? sums_.weights[choice] : 1};
+      send_sum(source, number, sums_.terms,
+               __ballot_sync(kAllLanes, unsigned(own.row) < unsigned(sums_.rows)), own);
     });
   }
 
@@ -138,6 +152,16 @@ class Combiner {
   }
 
  private:
+  // Each of `lanes` has a term.
+  MOE_INLINE void send_sum(int source, int number, const char* rows, unsigned lanes,
+                           Request term) const {
+    int offset = offset_of(number);
+    Terms<F, kTermsInFlight, Caching::kOrdinary> terms(
+        lanes, lanes_before(lanes), rows + term.row * combine_.row_bytes, term.weight);
+    terms.template sum<false>(offset, row_bytes_ - offset, Rounding{})
+        .send(comm_, source, number, row_bytes_ - offset);
+  }
+
   __device__ int token_of(int number) const { return small_quotient(number, per_row_); }
   __device__ int offset_of(int number) const {
     return (number - token_of(number) * per_row_) * RowChunk::kBytes;
@@ -172,6 +196,7 @@ class Combiner {
 
   Comm& comm_;
   const Combine& combine_;
+  const mma::SumByToken& sums_;  // Its terms are null if the rows are in `y`.
   const Placement& placement_;
   int choices_;
   int row_bytes_;
@@ -179,20 +204,23 @@ class Combiner {
 };
 
 template <class F>
-MOE_KERNEL combine_rows(MOE_PARAM Call call, MOE_PARAM Combine combine) {
+MOE_KERNEL combine_rows(MOE_PARAM Call call, MOE_PARAM Combine combine,
+                        MOE_PARAM mma::SumByToken sums) {
   Comm comm(call.comm);
   Scheduler scheduler(comm, Phases::one_local());
-  Combiner<F> combiner(comm, combine);
+  Combiner<F> combiner(comm, combine, sums);
   auto work = [&](int, int item) {
     Range messages = combiner.messages_of(item);
     inject_delay(comm.self(), DelayPoint::kBeforeSignal);
     if (item == 0) combiner.send_header();
     inject_delay(comm.self(), DelayPoint::kAfterHandshake);
-    if (combiner.is_per_rank()) combiner.send_rows(messages);
+    if (combiner.is_per_rank())
+      sums.terms ? combiner.send_own_sums(messages) : combiner.send_rows(messages);
     if (!combiner.wait_for_headers(messages)) return;
+    comm.draw_ticket_early();
     if (!combiner.is_per_rank()) {
       inject_delay(comm.self(), DelayPoint::kBeforeSignal);
-      combiner.send_sums(messages);
+      combiner.send_requested_sums(messages);
     }
     comm.sync_ok(combiner.add_ranks(messages));
   };
@@ -216,7 +244,7 @@ int shared_bytes(const Caller& caller, const Combine& combine) {
 }
 
 template <int kWords>
-void launch_kernel(const Caller& caller, const Combine& combine) {
+void launch_kernel(const Caller& caller, const Combine& combine, const mma::SumByToken& sums) {
   CallBuilder builder(caller, CallKind::kCombine, combine.placement);
   builder.sign_rows(combine.row_bytes, combine.codec);
   builder.sign({combine.weights != nullptr, kWords});
@@ -224,8 +252,16 @@ void launch_kernel(const Caller& caller, const Combine& combine) {
   builder.block_memory_bytes = shared_bytes<kWords>(caller, combine);
   with_floats(combine.codec.type, /*wide=*/true, [&](auto floats) {
     if constexpr (decltype(floats)::kIsWide)
-      builder.launch(preloaded<combine_rows<MessageFloats<decltype(floats), kWords>>>, combine);
+      builder.launch(preloaded<combine_rows<MessageFloats<decltype(floats), kWords>>>, combine,
+                     sums);
   });
+}
+
+void launch_with_messages(const Caller& caller, const Combine& combine,
+                          const mma::SumByToken& sums) {
+  takes_short_messages(caller, count_messages<kShortWords>(combine))
+      ? launch_kernel<kShortWords>(caller, combine, sums)
+      : launch_kernel<kLongWords>(caller, combine, sums);
 }
 
 }  // namespace
@@ -245,9 +281,13 @@ bool fits(const Caller& caller, const Combine& combine) {
 }
 
 void launch(const Caller& caller, const Combine& combine) {
-  takes_short_messages(caller, count_messages<kShortWords>(combine))
-      ? launch_kernel<kShortWords>(caller, combine)
-      : launch_kernel<kLongWords>(caller, combine);
+  launch_with_messages(caller, combine, {});
+}
+
+void launch(const Caller& caller, const SmallCombine& small) {
+  if (small.combine.placement.layout.kind != LayoutKind::kPerRank || !fits(caller, small.combine))
+    throw std::runtime_error("the batch is too large for the low-latency combine");
+  launch_with_messages(caller, small.combine, small.sums);
 }
 
 }  // namespace moe::low_latency

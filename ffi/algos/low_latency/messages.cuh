@@ -11,6 +11,8 @@ constexpr int kMostSharedBytes = 80 * 1024;
 
 // The smallest calls use short messages, which spread their work over more warps.
 constexpr int kShortWords = 1, kLongWords = 4;
+static_assert(Message<kLongWords>::kBytes == kLongMessageBytes &&
+              Message<kLongWords>::kCellBytes == kLongCellBytes);
 
 template <int kWords>
 int64_t row_messages(int64_t row_bytes) {
@@ -34,6 +36,23 @@ inline int blocks_for(const Caller& caller, int64_t messages) {
   constexpr int kPerBlock = 4;
   return std::clamp<int64_t>(ceil_div<int64_t>(messages * caller.self.size, kPerBlock), 1,
                              caller.self.max_blocks);
+}
+
+// For a kernel's prologue. A block learns its work item only afterwards, and would then have to
+// wait for its rows. So if those are few, every block starts to bring all of them into its L1
+// cache.
+MOE_INLINE void prefetch_if_few(const char* rows, int64_t bytes) {
+  constexpr int kSectorBytes = 32, kMostBytes = 32 * 1024;
+  __shared__ uint32_t unread[32];
+  if (bytes > kMostBytes) return;
+  // Unlike a load, such a copy needs no register that the block's first barrier would wait for.
+#pragma unroll 1
+  for (int offset = threadIdx.x * kSectorBytes; offset + 4 <= int(bytes);
+       offset += kFreeThreads * kSectorBytes) {
+    asm volatile(
+        "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&unread[lane_id()])),
+        "l"(rows + offset));
+  }
 }
 
 // A block has a message for each peer and each of its `numbers`. They are dealt to the block's

@@ -116,6 +116,20 @@ def combine(path: Path, placement: Placement, y: Array, weights: Array | None, w
     return rows.restore(out)[:, : y.shape[1]]
 
 
+def call_for_small_batch(
+    name: str,
+    path: Path,
+    choices: tuple[int, ...],
+    x: Any,
+    operands: list[Array],
+    shapes: list[Any],
+    **attributes: Any,
+) -> list[Array]:
+    """For tokens like `x`. Such a call shares no buffer with its peers."""
+    fields = [Rows.of(x, None, computes=True)]
+    return _call(name, path, operands, shapes, fields, choices, shared=[], **attributes)
+
+
 def _push(
     name: str,
     path: Path,

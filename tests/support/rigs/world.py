@@ -100,7 +100,7 @@ class World:
             group = moe.Group(mesh, axes, **usual | options)
         World._has_started_nvshmem |= "nvshmem" in group.transports
         assert "transport" in options or group.transports == expected
-        if group.transports in [("direct",), ("direct", "xla")]:
+        if group.transports in [("direct",), ("direct", "xla"), ("stream",)]:
             self.inject_faults(group)  # An equal group of an earlier job may have left others.
         return group
 

@@ -1,0 +1,108 @@
+// What becomes of a tile's sums in fp8. A warp has 16 rows of both halves, and so whole blocks of
+// the next matmul's inputs.
+#pragma once
+
+#include "mma/epilogue.cuh"
+#include "mma/scales.cuh"
+#include "rows/codec.cuh"
+
+namespace moe::mma {
+
+using Fp8Sums = float[kHalves * kHalfSums];
+
+class Fp8Epilogue {
+ public:
+  // `first_row` counts within the tile, and `staging` is as for StripMemory.
+  __device__ Fp8Epilogue(const Problem& problem, const Tile& tile, int first_row, char* staging)
+      : problem_(problem), tile_(tile), row_(tile.row + first_row), staging_(staging) {}
+
+  __device__ void finish(Fp8Sums& sums) const {
+    if (problem_.row_weights) RowWeights(problem_, row_).multiply(sums);
+    if (problem_.type == FloatType::kBfloat16) {
+      round<__nv_bfloat16>(sums);
+    } else if (problem_.type == FloatType::kFloat16) {
+      round<__half>(sums);
+    } else {
+      round<float>(sums);
+    }
+    if (!problem_.activated_scales) return;
+#pragma unroll 1
+    for (int half = 0; half < tile_.chunks / kHalfChunks; half += problem_.projections) {
+      with_activation(problem_, [&](auto function) {
+#pragma unroll
+        for (int i = 0; i < kHalfSums; ++i) sums[i] = function(sums[i], sums[kHalfSums + i]).value;
+      });
+      quantise(sums, Half(tile_, half, problem_.projections).column);
+      // Registers cannot be indexed, so the second half moves to the front.
+#pragma unroll
+      for (int i = 0; i < kHalfSums; ++i) sums[i] = sums[kHalfSums + i];
+    }
+  }
+
+ private:
+  // Adds the biases, and rounds the sums to the outputs' type. They are stored, or else replaced.
+  template <class Element>
+  __device__ void round(Fp8Sums& sums) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
+      if (chunk >= tile_.chunks) break;
+      Half half(tile_, chunk / kHalfChunks, problem_.projections);
+      int column = half.column + chunk % kHalfChunks * kChunkColumns;
+      float* own = sums + chunk * kStripSums;
+      if (problem_.biases[0] && tile_.steps > 0)
+        add_bias<Element>(problem_, tile_.group, half.projection, column, own);
+      Strip<Element> strip;
+#pragma unroll
+      for (int pair = 0; pair < kStripPairs; ++pair)
+        strip.set(pair, own[2 * pair], own[2 * pair + 1]);
+      if (!problem_.activated_scales)
+        StripMemory<Element>{problem_, staging_}.store({kOutputs, 0, row_, column, tile_.group_end},
+                                                       strip);
+#pragma unroll
+      for (int pair = 0; pair < kStripPairs; ++pair)
+        own[2 * pair] = strip.get(pair).x, own[2 * pair + 1] = strip.get(pair).y;
+    }
+  }
+
+  // Stores the first half. A value that is not finite makes the scale so too, and then the next
+  // matmul's whole row NaN, as its code would on the wire.
+  __device__ void quantise(const Fp8Sums& values, int column) const {
+    int lane = opaque(threadIdx.x) % 32u, columns = problem_.output_width - column;
+    float largest[2] = {}, inverses[2];
+#pragma unroll
+    for (int i = 0; i < kHalfSums; ++i) {
+      if (i / 4 * 8 < columns)
+        largest[i / 2 % 2] = max_or_nan(largest[i / 2 % 2], fabsf(values[i]));
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      largest[i] = max_or_nan(largest[i], __shfl_xor_sync(kAllLanes, largest[i], 1));
+      largest[i] = max_or_nan(largest[i], __shfl_xor_sync(kAllLanes, largest[i], 2));
+      float scale = largest[i] * (1 / codec::kLargestFp8);
+      // An exact division would call a function, which a kernel with wgmma cannot afford.
+      inverses[i] = scale >= FLT_MIN ? __fdividef(1, scale) : 0;
+      int64_t row = row_ + row_of_pair(i, lane),
+              blocks = ceil_div<unsigned>(problem_.output_width, kFp8Block);
+      if (lane % 4 == 0 && row < tile_.group_end)
+        problem_.activated_scales[row * blocks + column / kFp8Block] = scale;
+    }
+#pragma unroll
+    for (int pair = 0; pair < kHalfSums / 2; ++pair) {
+      float inverse = inverses[pair % 2];
+      char* piece = staging_ + swizzled(row_of_pair(pair, lane), pair / 4);
+      reinterpret_cast<uint16_t*>(piece)[pair / 2 % 2 * 4 + lane % 4] =
+          codec::to_e4m3(values[2 * pair] * inverse, values[2 * pair + 1] * inverse);
+    }
+    __syncwarp();
+    StripInMemory<uint16_t>(problem_, {kActivated, 0, row_, column / 2, tile_.group_end})
+        .store_from(staging_);
+    __syncwarp();
+  }
+
+  const Problem& problem_;
+  const Tile& tile_;
+  int row_;
+  char* staging_;
+};
+
+}  // namespace moe::mma

@@ -1,0 +1,116 @@
+// The shared memory of a block of the matmuls for Hopper, and its ring of stages.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "comm/row_windows.cuh"
+#include "mma/scales.cuh"
+#include "mma/tma.cuh"
+
+namespace moe::mma {
+
+namespace ptx = cuda::ptx;
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kProducerWarps = 4;
+constexpr int kConsumerWarps = 4 * kMostRowChunks;
+constexpr int kBlockThreads = 32 * (kConsumerWarps + kProducerWarps);
+constexpr int kRingChunks = 24;
+constexpr int kMostStages = kRingChunks / 2;
+constexpr int kStagingBuffers = 2;
+
+struct Shared {
+  char ring[kRingChunks][kChunkBytes];
+  union {
+    char staging[kConsumerWarps][kStagingBuffers][kStagingBytes];
+    struct {
+      char staging[kConsumerWarps][kStagingBytes];
+      StepScales scales[kMostStages];
+    } fp8;
+  };
+  uint64_t is_full[kMostStages];
+  uint64_t is_empty[kMostStages];
+  Tile tiles[kMostStages];  // A tile comes with its first stage.
+  Tile next_tiles[2];       // From the producer's first warp to its others.
+  WindowRelay relay;
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+static_assert(offsetof(Shared, staging) % 1024 == 0, "the swizzle repeats every 1024 bytes");
+
+template <MatmulResult kResult>
+MOE_INLINE bool has_relay(const Problem& problem) {
+  return kResult == MatmulResult::kOutputs && problem.beside.stored.counts;
+}
+
+template <MatmulResult kResult>
+MOE_INLINE int loading_warps(const Problem& problem) {
+  return kProducerWarps - has_relay<kResult>(problem);
+}
+
+// Whether the producer's threads copy a part of each step, beside what TMA loads.
+template <class Element>
+MOE_INLINE bool has_copies(const Problem& problem) {
+  return kIsFp8<Element> || problem.row_tokens;
+}
+
+// Only the block's own loads and warps are waited for, and an exchange that ends its wait even if
+// it fails. So a wait that reaches its deadline is a defect.
+template <class Done>
+MOE_INLINE void spin_until(const Problem& problem, Done is_done) {
+  constexpr uint64_t kLongestWaitNs = 60'000'000'000;
+  if (is_done()) return;
+  Stopwatch watch;
+  for (unsigned polls = 1; !is_done(); ++polls) {
+    // A store to address 0 ends the kernel as a trap would. With a trap in it, ptxas 13.0 would
+    // not let the consumers use the registers that setmaxnreg gives them.
+    if (polls % 1024 == 0 && watch.elapsed_ns() > kLongestWaitNs + problem.beside.longest_wait_ns)
+      asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
+  }
+}
+
+// A thread's place in the ring. Every thread passes through every stage.
+class Ring {
+ public:
+  __device__ Ring(const Problem& problem, Shared& shared) : problem_(problem), shared_(shared) {}
+
+  __device__ char* chunk(int index) const {
+    return shared_.ring[stage_ * problem_.stage_chunks + index];
+  }
+  __device__ StepScales& scales() const { return shared_.fp8.scales[stage_]; }
+  __device__ Tile& tile() const { return shared_.tiles[stage_]; }
+  __device__ uint64_t* is_full() const { return &shared_.is_full[stage_]; }
+  __device__ uint64_t* is_empty() const { return &shared_.is_empty[stage_]; }
+
+  __device__ void wait_until_full() const { wait(is_full(), parity_); }
+  __device__ void wait_until_empty() const { wait(is_empty(), parity_ ^ 1); }
+
+  __device__ void advance() {
+    if (++stage_ == problem_.stages) stage_ = 0, parity_ ^= 1;
+  }
+
+  // Each consumer warp calls this once it has read the stage.
+  __device__ static void release(uint64_t* is_empty) {
+    if (is_elected()) ptx::mbarrier_arrive(is_empty);
+  }
+
+  // A consumer warp passes stages that it has no use for.
+  __device__ void skip(int stages) {
+    for (; stages > 0; --stages, advance()) {
+      wait_until_full();
+      __syncwarp();  // All lanes have read the tile.
+      release(is_empty());
+    }
+  }
+
+ private:
+  __device__ void wait(uint64_t* barrier, uint32_t parity) const {
+    spin_until(problem_, [&] { return ptx::mbarrier_try_wait_parity(barrier, parity); });
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace moe::mma

@@ -1,0 +1,245 @@
+// A block of the matmuls for Hopper. It stays on its SM, and has three warpgroups. The producer
+// loads steps into a ring of stages, and runs ahead into the next tile. Each of two consumers
+// multiplies 64 rows of the tile, and stores them. Beside an exchange, the producer may wait for a
+// tile's rows, or its last warp may tell the exchange which rows are stored.
+#pragma once
+
+#include "comm/fault_injection.cuh"
+#include "mma/epilogue.cuh"
+#include "mma/launch.cuh"
+#include "mma/ring.cuh"
+
+namespace moe::mma {
+
+// A tile's stages are its steps, and then the epilogue's hidden values for each chunk of columns.
+// A tile with no steps has one stage with nothing in it.
+template <class Element, MatmulResult kResult>
+class Producer {
+ public:
+  __device__ Producer(const Problem& problem, const TensorMaps& maps, Shared& shared)
+      : problem_(problem),
+        maps_(maps),
+        shared_(shared),
+        ring_(problem, shared),
+        schedule_(problem) {}
+
+  __device__ void run() {
+    if (warp_ == loading_warps<kResult>(problem_))
+      return shared_.relay.run(problem_.beside.stored, kConsumerWarps);
+    take_ticket();
+    find_next_tile();
+    for (;;) {
+      Tile tile = next_tile_;
+      ring_.wait_until_empty();
+      if (warp_ == 0 && is_elected()) ring_.tile() = tile;
+      if (tile.rows == 0) break;
+      if (problem_.gathers_left) {
+        if (kResult != MatmulResult::kWeights && problem_.beside.arrived.counts)
+          wait_for_rows(tile);
+        load_steps<true, false>(tile);
+      } else if (has_relay<kResult>(problem_)) {
+        load_steps<false, false, true>(tile);
+      } else if (kResult == MatmulResult::kWeights && problem_.gathers_right) {
+        load_steps<false, true>(tile);
+      } else {
+        load_steps<false, false>(tile);
+      }
+      if (reads_hidden<kResult>(problem_)) load_hidden(tile);
+    }
+    hand_over(0, has_copies<Element>(problem_));
+    if (kResult == MatmulResult::kOutputs && problem_.chain.next_weights && warp_ == 0)
+      prefetch_next_weights();
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    // Later kernels wait only for this one, and must find the exchange complete too.
+    if (problem_.beside.is_second && blockIdx.x == 0) wait_for_earlier_kernels();
+  }
+
+ private:
+  using OwnCopier = Copier<Element, kResult, kWarpgroupThreads>;
+
+  __device__ void take_ticket() {
+    if (warp_ == 0 && lane_id() == 0) ticket_ = tickets_.next(problem_);
+  }
+
+  __device__ void find_next_tile() {
+    Tile& shared_tile = shared_.next_tiles[tiles_found_++ % 2];
+    if (warp_ == 0) {
+      Tile tile = schedule_.tile(__shfl_sync(kAllLanes, ticket_, 0));
+      if (is_elected()) shared_tile = tile;
+    }
+    asm volatile("bar.sync 1, %0;" ::"r"(32 * loading_warps<kResult>(problem_)) : "memory");
+    next_tile_ = shared_tile;
+    next_tokens_ = OwnCopier::load_tokens(problem_, next_tile_);
+  }
+
+  __device__ void wait_for_rows(const Tile& tile) {
+    const RowWindows& windows = problem_.beside.arrived;
+    int last = (tile.row + tile.rows - 1) >> windows.shift;
+    spin_until(problem_, [&] {
+      if (last >= arrived_windows_)
+        arrived_windows_ = complete_windows(windows, windows.window_rows());
+      bool has_weights = tile.group < problem_.second_member_group ||
+                         __all_sync(kAllLanes, have_weights_arrived(windows));
+      return (last < arrived_windows_ && has_weights) || (__nanosleep(200), false);
+    });
+  }
+
+  // TMA cannot gather, so threads copy such an operand. Each warp starts the loads of the other
+  // chunks that have its number. The loop decides the kernel's speed once it takes longer than a
+  // step's wgmma, so nothing in it depends on the call's options.
+  template <bool kGathersLeft, bool kGathersRight, bool kHasRelay = false>
+  __device__ void load_steps(const Tile& tile) {
+    constexpr bool kGathers = kGathersLeft || kGathersRight;
+    bool loads_left = !kGathersLeft && warp_ < tile.row_chunks();
+    bool loads_right = !kGathersRight && warp_ < tile.chunks;
+    bool loads_last = kHasRelay && warp_ == 2 && tile.chunks == 4;  // In place of the relay's warp.
+    OwnCopier copier(problem_, tile, next_tokens_);
+    constexpr bool kHasCopies = kGathers || kIsFp8<Element>;
+    ScaleCopier scale_copier;
+    if (kIsFp8<Element>) scale_copier = {problem_, tile, int(threadIdx.x % kWarpgroupThreads)};
+    int number = 0;
+    if (tile.steps == 0) hand_over(0, kHasCopies);
+    // Between the runs, the next tile is prepared. Each part of that ends in a load, which arrives
+    // during the following steps.
+#pragma unroll 1
+    for (int run = 0; run < 3; ++run) {
+#pragma unroll 1
+      for (int end = tile.steps - 4 + 2 * run; number < end; ++number) {
+        Step<Element, kResult> step(problem_, tile, number);
+        char *left = ring_.chunk(0), *right = ring_.chunk(problem_.row_chunks);
+        if (kGathers) copier.begin(number);
+        ring_.wait_until_empty();
+        if (loads_right) {
+          maps_.load<kResult != MatmulResult::kWeights>(right + warp_ * kChunkBytes,
+                                                        step.right(warp_), ring_.is_full());
+        }
+        if (loads_last) maps_.load<true>(right + 3 * kChunkBytes, step.right(3), ring_.is_full());
+        if (loads_left)
+          maps_.load<false>(left + warp_ * kChunkBytes, step.left(warp_), ring_.is_full());
+        if (kGathersLeft) copier.copy_left(step, shared_address(left), true);
+        if (kGathersRight) copier.copy_right(step, shared_address(right), true);
+        if (kIsFp8<Element>) scale_copier.copy(number, ring_.scales());
+        hand_over(loads_left + loads_right + loads_last, kHasCopies);
+      }
+      if (run == 0) take_ticket();
+      if (run == 1) find_next_tile();
+    }
+  }
+
+  __device__ void load_hidden(const Tile& tile) {
+    bool loads = loads_hidden(tile);
+    for (int chunk = 0; chunk < tile.chunks; ++chunk) {
+      ring_.wait_until_empty();
+      if (loads) maps_.load<false>(ring_.chunk(warp_), hidden_corner(tile, chunk), ring_.is_full());
+      hand_over(loads, problem_.row_tokens);
+    }
+  }
+
+  // Each warp has one projection of one chunk of rows.
+  __device__ Corner hidden_corner(const Tile& tile, int chunk) const {
+    return {kHidden + warp_ % kMostProjections, 0,
+            tile.row + warp_ / kMostProjections * kChunkLines, tile.column + chunk * kChunkColumns,
+            tile.group_end};
+  }
+
+  __device__ bool loads_hidden(const Tile& tile) const {
+    return warp_ / kMostProjections < tile.row_chunks() &&
+           problem_.arrays[hidden_corner(tile, 0).slot].data;
+  }
+
+  // The next matmul's blocks take some microseconds to start and to find their tiles. The first of
+  // those tiles are in the same groups as this matmul's first, so each block brings a part of its
+  // first group's next matrix into the L2 cache meanwhile.
+  __device__ void prefetch_next_weights() const {
+    const Chain& chain = problem_.chain;
+    int64_t kBytes = (chain.tune >> 8) * 1024;
+    Tile tile = Schedule<Element, kResult>(problem_).tile(blockIdx.x);
+    int tile_columns = problem_.column_chunks * kChunkColumns >> problem_.projections - 1;
+    int64_t offset = small_quotient(tile.column, tile_columns) * kBytes;
+    if (tile.rows == 0 || tile.row != tile.group_start ||
+        tile.group >= problem_.second_member_group)
+      return;
+    const char* matrix = chain.next_weights + tile.group * chain.next_matrix_bytes;
+    uint32_t piece = kBytes / 32;
+    offset += lane_id() * piece;
+    if (offset + piece <= chain.next_matrix_bytes && piece != 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix + offset), "r"(piece));
+  }
+
+  // The stage is full once each warp's loads have arrived, and any copies of each thread.
+  __device__ void hand_over(int loaded_chunks, bool has_copies) {
+    if (has_copies) {
+      asm volatile(
+          "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(ring_.is_full()))
+          : "memory");
+    }
+    if (is_elected()) {
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                     ring_.is_full(), loaded_chunks * kChunkBytes);
+    }
+    ring_.advance();
+  }
+
+  const Problem& problem_;
+  const TensorMaps& maps_;
+  Shared& shared_;
+  Ring ring_;
+  Schedule<Element, kResult> schedule_;
+  Tickets tickets_;
+  int ticket_ = 0;
+  unsigned tiles_found_ = 0;
+  int arrived_windows_ = 0;
+  Tile next_tile_;
+  int next_tokens_;
+  int warp_ = __shfl_sync(kAllLanes, warp_id() - kConsumerWarps, 0);
+};
+
+// The whole block calls it before it reads anything that an earlier kernel has written.
+MOE_INLINE void join_chain(const Problem& problem, const TensorMaps& maps) {
+  if (threadIdx.x < kSlots && problem.arrays[threadIdx.x].data) maps.prefetch(threadIdx.x);
+  wait_for_earlier_kernels();
+  allow_next_launch();
+  // The producer reads these tables a line at a time, and then finds each in the L1 cache. A load
+  // whose value had no use would be removed, so the values go into a barrier.
+  int index = threadIdx.x * 8, size = index < problem.end_group ? problem.group_sizes[index] : 0;
+  __syncthreads_or(size |
+                   (problem.row_tokens && index < problem.rows ? problem.row_tokens[index] : 0));
+}
+
+template <class Element, MatmulResult kResult, class Consumer>
+MOE_INLINE void run_block(const Problem& problem, const TensorMaps& maps) {
+  extern __shared__ __align__(1024) char wgmma_memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(wgmma_memory);
+  if (threadIdx.x < kMostStages) {
+    ptx::mbarrier_init(
+        &shared.is_full[threadIdx.x],
+        loading_warps<kResult>(problem) + (has_copies<Element>(problem) ? kWarpgroupThreads : 0));
+    ptx::mbarrier_init(&shared.is_empty[threadIdx.x], int(kConsumerWarps));
+    ptx::fence_proxy_async(ptx::space_shared);
+  }
+  if (has_relay<kResult>(problem)) {
+    if (warp_id() == 0) shared.relay.clear();
+    allow_next_launch();  // The exchange starts once all blocks have, so it waits for none in vain.
+    if (injects_delay(problem.beside.delays, DelayPoint::kBeforeTiles))
+      sleep_in_line(problem.beside.delays);
+  }
+  if (kResult == MatmulResult::kOutputs && problem.chain.is_small) join_chain(problem, maps);
+  __syncthreads();
+  if (__shfl_sync(kAllLanes, warp_id(), 0) >= kConsumerWarps) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    Producer<Element, kResult>(problem, maps, shared).run();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    Consumer(problem, maps, shared).run();
+  }
+}
+
+template <class Kernel>
+void launch_blocks(Kernel kernel, Problem problem, const Launch& launch) {
+  problem.stages = kRingChunks / problem.stage_chunks;
+  launch_kernel(kernel, launch.blocks, kBlockThreads, sizeof(Shared), launch.stream,
+                problem.beside.is_second || problem.chain.starts_early, problem,
+                TensorMaps(problem, launch.result));
+}
+
+}  // namespace moe::mma

@@ -1,0 +1,88 @@
+// The grouped matmul of fp8 codes for Hopper: its consumers. wgmma_block.cuh has the rest.
+#include "mma/fp8_epilogue.cuh"
+#include "mma/wgmma.cuh"
+#include "mma/wgmma_block.cuh"
+
+namespace moe::mma {
+namespace {
+
+// The tensor cores add fp8 products with few bits, and each step has scales of its own. So a step's
+// product starts from zero, half of the columns at a time, and is then scaled and added in float32.
+// Meanwhile the other consumer has the tensor cores.
+class Fp8Consumer {
+ public:
+  __device__ Fp8Consumer(const Problem& problem, const TensorMaps&, Shared& shared)
+      : problem_(problem), shared_(shared), ring_(problem, shared) {}
+
+  __device__ void run() {
+    for (;;) {
+      ring_.wait_until_full();
+      Tile tile = ring_.tile();
+      if (tile.rows == 0) return;
+      Fp8Sums sums = {};
+      if (tile.rows <= warp_ / 4 * kChunkLines || tile.steps == 0) {
+        ring_.skip(max(tile.steps, 1));
+      } else if (tile.chunks == kMostColumnChunks) {
+        multiply<kHalves>(tile.steps, sums);
+      } else {
+        multiply<1>(tile.steps, sums);
+      }
+      if (int first_row = warp_ * kStripRows; first_row < tile.rows)
+        Fp8Epilogue(problem_, tile, first_row, shared_.fp8.staging[warp_]).finish(sums);
+    }
+  }
+
+ private:
+  template <int kTileHalves>
+  __device__ void multiply(int steps, Fp8Sums& sums) {
+    float product[kHalfSums] = {};
+#pragma unroll 1
+    for (; steps > 0; --steps, ring_.advance()) {
+      ring_.wait_until_full();
+      // wgmma reads through the async proxy, and cp.async has written through the generic one.
+      if (problem_.row_tokens) ptx::fence_proxy_async(ptx::space_shared);
+      Factors factors(ring_.scales(), warp_ * kStripRows);
+      uint32_t left = shared_address(ring_.chunk(warp_ / 4));
+      uint32_t right = shared_address(ring_.chunk(problem_.row_chunks));
+#pragma unroll
+      for (int half = 0; half < kTileHalves; ++half, right += kHalfChunks * kChunkBytes) {
+        pin<kHalfChunks>(product);
+        begin_wgmma_group();
+        wgmma_fp8<false>(product, wgmma_operand<true>(left, 0), wgmma_operand<true>(right, 0));
+#pragma unroll
+        for (int i = 1; i < 4; ++i)
+          wgmma_fp8<true>(product, wgmma_operand<true>(left, i), wgmma_operand<true>(right, i));
+        end_wgmma_group();
+        wait_for_wgmma_groups<0>();
+        pin<kHalfChunks>(product);
+        if (half == kTileHalves - 1) {
+          __syncwarp();  // All lanes have read the scales.
+          Ring::release(ring_.is_empty());
+        }
+        float* own = sums + half * kHalfSums;
+#pragma unroll
+        for (int i = 0; i < kHalfSums; ++i)
+          own[i] = fmaf(factors.at[half][i / 2 % 2], product[i], own[i]);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  Ring ring_;
+  int warp_ = __shfl_sync(kAllLanes, warp_id(), 0);
+};
+
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    wgmma_fp8_matmul(const __grid_constant__ Problem problem,
+                     const __grid_constant__ TensorMaps maps) {
+  run_block<Fp8, MatmulResult::kOutputs, Fp8Consumer>(problem, maps);
+}
+
+}  // namespace
+
+void launch_fp8_with_wgmma(Problem problem, const Launch& launch) {
+  launch_blocks(preloaded<wgmma_fp8_matmul, KernelKind::kHopperOnly>, problem, launch);
+}
+
+}  // namespace moe::mma
