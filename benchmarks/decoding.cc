@@ -83,7 +83,7 @@ class DecodingStep {
       }
       return own;
     };
-    matmuls_.is_small = true;
+    matmuls_.is_small = true, matmuls_.counters = integers(kPassCounters);
     mma::GroupedMatmul& up = matmuls_.up = matmul(2, hidden, inner, arrived);
     up.input_tokens = sort.row_tokens;
     up.activation.kind = ActivationKind::kSwiglu, up.activated = floats(rows, inner);

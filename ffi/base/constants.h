@@ -102,6 +102,7 @@ enum class PassRole : int32_t {
   kRowTokens,
   kRowWeights,
   kRunCounts,
+  kCounters,
   kTerms,
   kTermWeights,
   kSums,
@@ -115,6 +116,7 @@ constexpr int kMostRouterGroups = 32;
 // A block multiplies so many tokens by so many rows of the router's matrix at a time.
 constexpr int kRouterTokens = 8;
 constexpr int kRouterRows = 512;
+constexpr int kPassCounters = 1024;  // For the kernel that has both of a small batch's matmuls.
 
 // A rank's room for the messages of one low-latency call. A long message holds so many bytes of a
 // row, and takes so many with its flags.

@@ -2,7 +2,7 @@
 // a NaN, and splits the derivative at a kink as JAX does.
 #pragma once
 
-#include "mma/problem.h"
+#include "mma/activation.h"
 
 namespace moe::mma {
 
@@ -92,8 +92,7 @@ struct SquaredRelu {
 
 // Calls `use` with the activation's function, if there is one.
 template <class Use>
-MOE_INLINE void with_activation(const Problem& problem, Use use) {
-  const Activation& activation = problem.activation;
+MOE_INLINE void with_activation(const KernelActivation& activation, Use use) {
   using Kind = ActivationKind;
   Kind kind = activation.kind;
   if (kind == Kind::kSwiglu) {
@@ -103,7 +102,7 @@ MOE_INLINE void with_activation(const Problem& problem, Use use) {
   } else if (kind == Kind::kSquaredRelu) {
     use(SquaredRelu{});
   } else if (kind != Kind::kNone) {
-    use(PolynomialGlu{problem.gate_polynomial});
+    use(PolynomialGlu{activation.polynomial});
   }
 }
 

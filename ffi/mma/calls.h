@@ -39,17 +39,6 @@ struct Beside {
   InjectedDelays delays;
 };
 
-// For a matmul of a small batch, whose time goes to reading its weights. On Hopper its blocks let
-// the next kernel start as they end, and keep the memory busy until that kernel loads.
-struct Chain {
-  bool is_small;      // Without this, the rest is unused.
-  bool starts_early;  // Whether it may start while the kernel before it ends.
-  // The next matmul's weights, or null. Each group's matrix has so many bytes.
-  const char* next_weights;
-  int64_t next_matrix_bytes;
-  int tune;
-};
-
 // One of three kinds of array, computed from the other two for each group of consecutive rows:
 //
 //     outputs[p] = inputs @ weights[p]
@@ -119,9 +108,10 @@ struct GroupedMatmul {
   int sms;            // How many it may use, or 0 for all.
   int shared_sms;     // So many SMs are given up whenever another kernel waits for them.
   MatmulKernels kernels;
-  int32_t* tile_counter;  // Scratch memory for one integer. Beside an exchange it must be zero.
-  Beside beside;          // Only if it takes_wgmma().
-  Chain chain;
+  // Scratch memory for one integer, which must be zero beside an exchange. Without it, each block
+  // has a fixed list of tiles, and no launch clears the counter.
+  int32_t* tile_counter;
+  Beside beside;  // Only if it takes_wgmma().
 
   int groups() const {
     int sum = 0;
@@ -221,13 +211,14 @@ struct Preparation {
 };
 
 // The experts' forward pass, which keeps nothing for a backward pass. For a small batch, the
-// preparation is one kernel, and each kernel starts while the one before it ends.
+// preparation is one kernel, and so are both matmuls wherever that is quicker.
 struct ForwardPass {
   bool is_small;
   std::optional<Preparation> preparation;
   GroupedMatmul up;
   GroupedMatmul down;
   std::optional<SumByToken> sum;
+  int32_t* counters;  // Scratch memory for a small batch: [kPassCounters]
 };
 
 bool takes_wgmma(const GroupedMatmul& matmul);  // On the current GPU.

@@ -68,7 +68,7 @@ class Epilogue {
     chunk_ = first_chunk;
     tile_.chunks = min(tile.chunks, first_chunk + kChunks);
     if (reads_hidden<kResult>(problem_)) {
-      with_activation(problem_, [&](auto function) { differentiate(function, sums); });
+      with_activation(problem_.activation, [&](auto function) { differentiate(function, sums); });
 #pragma unroll
       for (OwnStrip& strip : rounded_) strip = {};  // This frees their registers until here.
       return;
@@ -114,7 +114,7 @@ class Epilogue {
         }
       }
     } else if (kResult == MatmulResult::kOutputs && chunk_ + piece_ - 2 < tile_.chunks) {
-      with_activation(problem_, [&](auto function) { activate(function); });
+      with_activation(problem_.activation, [&](auto function) { activate(function); });
       memory_.store(in_rows(kActivated, column_chunk(piece_ - 2).column), rounded_[0]);
       rounded_[0] = rounded_[1];
     }

@@ -1,21 +1,29 @@
 // The experts' forward pass as one call: the preparation, both matmuls and the sums.
-#include <cstdlib>
-
 #include "comm/countdown.cuh"
 #include "mma/choose_experts.cuh"
 #include "mma/launch.cuh"
+#include "mma/problem.h"
 #include "mma/quantise.cuh"
 #include "mma/sort_choices.cuh"
 
 namespace moe::mma {
 namespace {
 
+MOE_INLINE void clear_counters(int32_t* counters) {
+  for (int i = threadIdx.x; i < kPassCounters; i += kThreads) counters[i] = 0;
+}
+
+__global__ void __launch_bounds__(kThreads) only_clear_counters(int32_t* counters) {
+  allow_next_launch();
+  clear_counters(counters);
+}
+
 // Each run of tokens has `run_blocks` blocks, which share the router's tiles. The last of those to
 // finish chooses for the run, and the last to choose sorts all choices. Without a router, the first
 // block sorts. Any further blocks quantise.
 __global__ void __launch_bounds__(kThreads, 2)
     prepare_small_batch(const __grid_constant__ Preparation preparation, int run_blocks,
-                        int first_quantising_block) {
+                        int first_quantising_block, int32_t* counters) {
   extern __shared__ __align__(16) int preparation_memory[];
   __shared__ int32_t run_slots[kRouterTokens * kMaxTopK];
   allow_next_launch();
@@ -23,6 +31,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     return quantise_part(preparation.quantise, blockIdx.x - first_quantising_block,
                          gridDim.x - first_quantising_block);
   }
+  if (blockIdx.x == 0) clear_counters(counters);
   const ChooseExperts& choose = preparation.choose;
   SortChoices sort = preparation.sort;
   if (choose.x.data) {
@@ -48,7 +57,8 @@ int quantising_blocks(const Quantise& quantise, int most) {
   return std::min<int64_t>(ceil_div<int64_t>(segments_of(quantise), kWarps), most);
 }
 
-void launch_for_small_batch(const Preparation& preparation, cudaStream_t stream) {
+void launch_for_small_batch(const Preparation& preparation, int32_t* counters,
+                            cudaStream_t stream) {
   const ChooseExperts& choose = preparation.choose;
   int sms = prepare_current_device().sms, run_blocks = 1, blocks = 1;
   int shared_bytes = sorting_shared_bytes(preparation.sort);
@@ -60,7 +70,24 @@ void launch_for_small_batch(const Preparation& preparation, cudaStream_t stream)
   }
   launch_kernel(preloaded<prepare_small_batch, KernelKind::kLocal>,
                 blocks + quantising_blocks(preparation.quantise, sms), kThreads, shared_bytes,
-                stream, /*starts_early=*/false, preparation, run_blocks, blocks);
+                stream, /*starts_early=*/false, preparation, run_blocks, blocks, counters);
+}
+
+void launch_matmuls(const ForwardPass& pass, cudaStream_t stream) {
+#ifdef MOE_HAS_WGMMA
+  if (pass.is_small && takes_wgmma(pass.up) && suits_one_kernel(pass)) {
+    if (!pass.preparation) {
+      launch_kernel(preloaded<only_clear_counters, KernelKind::kLocal>, 1, kThreads, 0, stream,
+                    /*starts_early=*/false, pass.counters);
+    }
+    return launch_in_one_kernel(pass, stream);
+  }
+#endif
+  for (GroupedMatmul matmul : {pass.up, pass.down}) {
+    // In a small batch, SMs that fall behind leave the memory's rate to the others.
+    if (pass.is_small) matmul.tile_counter = nullptr;
+    launch(matmul, stream);
+  }
 }
 
 }  // namespace
@@ -72,29 +99,14 @@ void launch(const Quantise& quantise, cudaStream_t stream) {
   }
 }
 
-static int tune(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
-
 void launch(const ForwardPass& pass, cudaStream_t stream) {
   if (pass.preparation && pass.is_small) {
-    launch_for_small_batch(*pass.preparation, stream);
+    launch_for_small_batch(*pass.preparation, pass.counters, stream);
   } else if (pass.preparation) {
     launch(pass.preparation->quantise, stream);
     launch(pass.preparation->sort, stream);
   }
-  GroupedMatmul up = pass.up, down = pass.down;
-  if (pass.is_small) {
-    int value_bytes = down.weight_scales[0] ? 1 : down.type == FloatType::kFloat32 ? 4 : 2;
-    // After an exchange, blocks that started early could hold the SMs of a peer on the same GPU.
-    up.chain = {true, /*starts_early=*/pass.preparation.has_value(), down.members[0].weights[0],
-                int64_t{down.input_width} * down.output_width * value_bytes,
-                tune("TUNE_UP", 0) | tune("TUNE_PREFETCH", 128) << 8};
-    down.chain = {true, /*starts_early=*/true, nullptr, 0, tune("TUNE_DOWN", 0)};
-  }
-  launch(up, stream);
-  launch(down, stream);
+  launch_matmuls(pass, stream);
   if (pass.sum) launch(*pass.sum, stream, /*starts_early=*/pass.is_small);
 }
 

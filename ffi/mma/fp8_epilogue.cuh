@@ -10,6 +10,19 @@ namespace moe::mma {
 
 using Fp8Sums = float[kHalves * kHalfSums];
 
+// The scale of a block of activations. If their largest magnitude is not finite, neither is the
+// scale, and the next matmul's whole row becomes NaN, as it would by such a value's code on the
+// wire.
+struct BlockScale {
+  float scale;
+  float inverse;
+
+  // An exact division would call a function, which a kernel with wgmma cannot afford.
+  __device__ explicit BlockScale(float largest)
+      : scale(largest * (1 / codec::kLargestFp8)),
+        inverse(scale >= FLT_MIN ? __fdividef(1, scale) : 0) {}
+};
+
 class Fp8Epilogue {
  public:
   // `first_row` counts within the tile, and `staging` is as for StripMemory.
@@ -28,7 +41,7 @@ class Fp8Epilogue {
     if (!problem_.activated_scales) return;
 #pragma unroll 1
     for (int half = 0; half < tile_.chunks / kHalfChunks; half += problem_.projections) {
-      with_activation(problem_, [&](auto function) {
+      with_activation(problem_.activation, [&](auto function) {
 #pragma unroll
         for (int i = 0; i < kHalfSums; ++i) sums[i] = function(sums[i], sums[kHalfSums + i]).value;
       });
@@ -64,8 +77,7 @@ class Fp8Epilogue {
     }
   }
 
-  // Stores the first half. A value that is not finite makes the scale so too, and then the next
-  // matmul's whole row NaN, as its code would on the wire.
+  // Stores the first half.
   __device__ void quantise(const Fp8Sums& values, int column) const {
     int lane = opaque(threadIdx.x) % 32u, columns = problem_.output_width - column;
     float largest[2] = {}, inverses[2];
@@ -78,13 +90,12 @@ class Fp8Epilogue {
     for (int i = 0; i < 2; ++i) {
       largest[i] = max_or_nan(largest[i], __shfl_xor_sync(kAllLanes, largest[i], 1));
       largest[i] = max_or_nan(largest[i], __shfl_xor_sync(kAllLanes, largest[i], 2));
-      float scale = largest[i] * (1 / codec::kLargestFp8);
-      // An exact division would call a function, which a kernel with wgmma cannot afford.
-      inverses[i] = scale >= FLT_MIN ? __fdividef(1, scale) : 0;
+      BlockScale own(largest[i]);
+      inverses[i] = own.inverse;
       int64_t row = row_ + row_of_pair(i, lane),
               blocks = ceil_div<unsigned>(problem_.output_width, kFp8Block);
       if (lane % 4 == 0 && row < tile_.group_end)
-        problem_.activated_scales[row * blocks + column / kFp8Block] = scale;
+        problem_.activated_scales[row * blocks + column / kFp8Block] = own.scale;
     }
 #pragma unroll
     for (int pair = 0; pair < kHalfSums / 2; ++pair) {

@@ -73,29 +73,12 @@ Tiling choose_tiling(const GroupedMatmul& matmul, int sms) {
                     : rows <= kChunkLines || rows <= int64_t(matmul.groups()) * kChunkLines / 4;
   int row_chunks = is_low ? 1 : kMostRowChunks;
   Tiling best{0, 0, 0, INFINITY};
-  if (int tuned = matmul.chain.tune & 7)
-    return estimate(matmul, rows, row_chunks,
-                    std::min(round_up(tuned, unit), result_chunks(matmul)), sms);
   for (int chunks = std::min(kMostColumnChunks, result_chunks(matmul)); chunks > 0;
        chunks -= unit) {
     Tiling tiling = estimate(matmul, rows, row_chunks, chunks, sms);
     if (tiling.nanoseconds < best.nanoseconds) best = tiling;
   }
   return best;
-}
-
-GatePolynomial gate_polynomial(const Activation& activation) {
-  // A minimax fit to the logit of the normal distribution function. GELU is then off by under 1e-7,
-  // and its derivative by 4e-7.
-  if (activation.kind == ActivationKind::kGeglu) {
-    return {{1.595769f, 7.2667823e-2f, -6.5909493e-5f, -1.1055589e-4f, 7.9462276e-6f,
-             -2.6729381e-7f, 3.6187282e-9f},
-            INFINITY};
-  }
-  constexpr float kRootOf8OverPi = 1.5957691f;  // (1 + tanh(x)) / 2 is sigmoid(2 x).
-  if (activation.kind == ActivationKind::kTanhGeglu)
-    return {{kRootOf8OverPi, 0.044715f * kRootOf8OverPi}, INFINITY};
-  return {{1}, activation.limit};
 }
 
 // All but the weights and the schedule.
@@ -111,13 +94,11 @@ Problem describe(const GroupedMatmul& matmul) {
   problem.gathers_right = matmul.result == MatmulResult::kWeights && matmul.output_tokens;
   problem.gathers_left = problem.row_tokens && !problem.gathers_right;
   problem.activation = matmul.activation;
-  problem.gate_polynomial = gate_polynomial(matmul.activation);
   problem.row_weights = matmul.row_weights;
   problem.dots = matmul.dots;
   problem.allows_tf32 = matmul.allows_tf32;
   problem.result_chunks = result_chunks(matmul);
   problem.beside = matmul.beside;
-  problem.chain = matmul.chain;
   problem.type = matmul.type;
   problem.input_scales = matmul.input_scales;
   problem.activated_scales = matmul.activated_scales;
@@ -186,13 +167,12 @@ void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
 
   // Brief blocks follow one another on each shared SM. The GPU starts them as SMs become free, and
   // a call that is waiting goes first. The last ones stay, in case the estimate was too low.
-  int shared_sms = matmul.chain.is_small ? 0 : std::min(matmul.shared_sms, sms / 2);
+  int shared_sms = matmul.tile_counter ? std::min(matmul.shared_sms, sms / 2) : 0;
   int brief_blocks = shared_sms * int(std::min(tiling.nanoseconds / kBriefNs, 1e4));
   problem.first_brief_block = sms - shared_sms;
   problem.end_brief_block = problem.first_brief_block + brief_blocks;
   // Some blocks of a matmul that comes second start late, and must find their tiles taken.
-  // In a small batch, SMs that fall behind leave the memory's rate to the others.
-  if ((tiling.nanoseconds > kCountedNs && !matmul.chain.is_small) || matmul.beside.is_second)
+  if (tiling.nanoseconds > kCountedNs || matmul.beside.is_second)
     problem.tile_counter = matmul.tile_counter;
   bool acts_as_smallest_gpu = matmul.kernels == MatmulKernels::kMmaSyncSmall;
   Launch launch{matmul.result, sms + brief_blocks,

@@ -15,7 +15,7 @@
 #include <type_traits>
 
 #include "base/kernels.h"
-#include "mma/calls.h"
+#include "mma/activation.h"
 
 namespace moe::mma {
 
@@ -46,15 +46,6 @@ struct Matrices {
   int width;
 };
 
-// An activation that is `min(g * sigmoid(g * p(g * g)), limit) * clip(up, -limit, limit)`, where p
-// is a polynomial, which stays constant from kLargestSquare on.
-struct GatePolynomial {
-  static constexpr int kDegree = 6;
-  static constexpr float kLargestSquare = 36;
-  float coefficients[kDegree + 1];  // From the constant one up.
-  float limit;
-};
-
 // Members that have the name of one in GroupedMatmul mean the same.
 struct Problem {
   Matrices arrays[kSlots];
@@ -77,8 +68,7 @@ struct Problem {
   bool gathers_right;
 
   const char* biases[kMostProjections];
-  Activation activation;
-  GatePolynomial gate_polynomial;
+  KernelActivation activation;
   const float* row_weights;
   float* dots;
   bool allows_tf32;
@@ -99,7 +89,6 @@ struct Problem {
   int first_brief_block;
   int end_brief_block;
   Beside beside;
-  Chain chain;
 };
 
 using Fp8 = __nv_fp8_e4m3;
@@ -150,5 +139,10 @@ void launch_with_wgmma(Problem problem, const Launch& launch);
 void launch_with_mma_sync(Problem problem, const Launch& launch);
 void launch_fp8_with_wgmma(Problem problem, const Launch& launch);
 void launch_fp8_with_mma_sync(Problem problem, const Launch& launch);
+
+// Both matmuls of a small batch in one kernel, which needs wgmma and a pass that suits it. It may
+// start while the kernel before it ends, which must have cleared the pass's counters.
+bool suits_one_kernel(const ForwardPass& pass);
+void launch_in_one_kernel(const ForwardPass& pass, cudaStream_t stream);
 
 }  // namespace moe::mma

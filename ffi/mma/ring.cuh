@@ -1,15 +1,12 @@
 // The shared memory of a block of the matmuls for Hopper, and its ring of stages.
 #pragma once
 
-#include <cuda/ptx>
-
 #include "comm/row_windows.cuh"
+#include "mma/barriers.cuh"
 #include "mma/scales.cuh"
 #include "mma/tma.cuh"
 
 namespace moe::mma {
-
-namespace ptx = cuda::ptx;
 
 constexpr int kWarpgroupThreads = 128;
 constexpr int kProducerWarps = 4;
@@ -53,21 +50,6 @@ MOE_INLINE bool has_copies(const Problem& problem) {
   return kIsFp8<Element> || problem.row_tokens;
 }
 
-// Only the block's own loads and warps are waited for, and an exchange that ends its wait even if
-// it fails. So a wait that reaches its deadline is a defect.
-template <class Done>
-MOE_INLINE void spin_until(const Problem& problem, Done is_done) {
-  constexpr uint64_t kLongestWaitNs = 60'000'000'000;
-  if (is_done()) return;
-  Stopwatch watch;
-  for (unsigned polls = 1; !is_done(); ++polls) {
-    // A store to address 0 ends the kernel as a trap would. With a trap in it, ptxas 13.0 would
-    // not let the consumers use the registers that setmaxnreg gives them.
-    if (polls % 1024 == 0 && watch.elapsed_ns() > kLongestWaitNs + problem.beside.longest_wait_ns)
-      asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
-  }
-}
-
 // A thread's place in the ring. Every thread passes through every stage.
 class Ring {
  public:
@@ -104,7 +86,8 @@ class Ring {
 
  private:
   __device__ void wait(uint64_t* barrier, uint32_t parity) const {
-    spin_until(problem_, [&] { return ptx::mbarrier_try_wait_parity(barrier, parity); });
+    spin_until(problem_.beside.longest_wait_ns,
+               [&] { return ptx::mbarrier_try_wait_parity(barrier, parity); });
   }
 
   const Problem& problem_;

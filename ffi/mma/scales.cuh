@@ -27,6 +27,13 @@ struct Factors {
   }
 };
 
+// Starts a copy of `from[step]` to shared memory, or of 0 if `from` is null.
+MOE_INLINE void copy_scale(float* to, const float* from, int step) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
+               "l"(from + step), "r"(from ? 4 : 0)
+               : "memory");
+}
+
 // Copies them with cp.async. Each of kTileRows threads has a row, and the first ones a half too.
 // What the tile lacks gets the scale 0.
 class ScaleCopier {
@@ -46,17 +53,11 @@ class ScaleCopier {
   }
 
   __device__ void copy(int step, StepScales& to) const {
-    copy_one(&to.of_rows[thread_], of_row_, step);
-    if (thread_ < kHalves) copy_one(&to.of_halves[thread_], of_half_, step);
+    copy_scale(&to.of_rows[thread_], of_row_, step);
+    if (thread_ < kHalves) copy_scale(&to.of_halves[thread_], of_half_, step);
   }
 
  private:
-  __device__ static void copy_one(float* to, const float* from, int step) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-                 "l"(from + step), "r"(from ? 4 : 0)
-                 : "memory");
-  }
-
   int thread_ = 0;
   const float* of_row_ = nullptr;
   const float* of_half_ = nullptr;

@@ -22,20 +22,35 @@ MOE_INLINE bool is_elected() {
 // windows: window w is one box high, and ends before row w. A box that starts within the window
 // which ends with the group then has the group's last rows, and nothing of the next. This has run
 // only on Hopper.
+inline CUtensorMap describe_to_tma(const Matrices& array, bool is_weights, uint32_t box_rows,
+                                   uint32_t value_bytes) {
+  uint64_t width = array.width, height = array.height, row_bytes = value_bytes * width;
+  uint64_t shape[] = {width, is_weights ? height : box_rows, is_weights ? array.count : height + 1};
+  uint64_t strides[] = {row_bytes, is_weights ? height * row_bytes : row_bytes};
+  // The first windows start before the array, but no box does.
+  uintptr_t start =
+      reinterpret_cast<uintptr_t>(array.data) - (is_weights ? 0 : box_rows * row_bytes);
+  uint32_t box[] = {kSwizzleBytes / value_bytes, box_rows, 1}, ones[] = {1, 1, 1};
+  CUtensorMap map;
+  check(MOE_DRIVER(cuTensorMapEncodeTiled)(
+            &map, value_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            3, reinterpret_cast<void*>(start), shape, strides, box, ones,
+            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a matrix to TMA");
+  return map;
+}
+
 class TensorMaps {
  public:
   TensorMaps(const Problem& problem, MatmulResult result) {
     for (int slot = 0; slot < kSlots; ++slot) {
       bool is_fp8 = problem.input_scales;  // Threads store the results of those.
       if (!problem.arrays[slot].data || (is_fp8 && is_stored(slot, result))) continue;
-      describe(slot, problem.arrays[slot], is_stored(slot, result) ? kStripRows : kChunkLines,
-               /*value_bytes=*/is_fp8 ? 1 : 2);
+      maps_[slot] =
+          describe_to_tma(problem.arrays[slot], holds_weights(slot),
+                          is_stored(slot, result) ? kStripRows : kChunkLines, is_fp8 ? 1 : 2);
     }
-  }
-
-  // Spares the first load from a slot the wait for its description.
-  __device__ void prefetch(int slot) const {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&maps_[slot]) : "memory");
   }
 
   // The whole warp calls these two. `kIsWeights` says what the corner's slot holds.
@@ -76,25 +91,6 @@ class TensorMaps {
     if (slot >= kActivated) return slot == kActivated || slot >= kHiddenGradients;
     if (holds_weights(slot)) return result == MatmulResult::kWeights;
     return result == (slot == kInputs ? MatmulResult::kInputs : MatmulResult::kOutputs);
-  }
-
-  void describe(int slot, const Matrices& array, uint32_t box_rows, uint32_t value_bytes) {
-    uint64_t width = array.width, height = array.height, row_bytes = value_bytes * width;
-    bool is_weights = holds_weights(slot);
-    uint64_t shape[] = {width, is_weights ? height : box_rows,
-                        is_weights ? array.count : height + 1};
-    uint64_t strides[] = {row_bytes, is_weights ? height * row_bytes : row_bytes};
-    // The first windows start before the array, but no box does.
-    uintptr_t start =
-        reinterpret_cast<uintptr_t>(array.data) - (is_weights ? 0 : box_rows * row_bytes);
-    uint32_t box[] = {kSwizzleBytes / value_bytes, box_rows, 1}, ones[] = {1, 1, 1};
-    check(MOE_DRIVER(cuTensorMapEncodeTiled)(
-              &maps_[slot],
-              value_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-              reinterpret_cast<void*>(start), shape, strides, box, ones,
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-          "describing a matrix to TMA");
   }
 
   CUtensorMap maps_[kSlots] = {};

@@ -33,8 +33,8 @@ MOE_INLINE uint64_t wgmma_operand(uint32_t first_chunk, int index) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type               \
                " {" names "}, " operands ", 1, 1, 1, " transposes ";"                              \
                : __VA_ARGS__                                                                       \
-               : "l"(left), "l"(right), "n"(int(!kIsLeftKMajor<kResult>)),                         \
-                 "n"(int(!kIsRightKMajor<kResult>)))
+               : "l"(left), "l"(right), "n"(int(!kLeftIsKMajor)),                                  \
+                 "n"(int(!kRightIsKMajor)))
 #define MOE_WGMMA_OF_ANY_WIDTH(type)                                                               \
   if constexpr (kChunks == 1)                                                                      \
     MOE_WGMMA(type, 64, MOE_UP_TO_30 "%30, %31", "%32, %33", "%34, %35", MOE_SUMS_32(0));          \
@@ -51,7 +51,7 @@ MOE_INLINE uint64_t wgmma_operand(uint32_t first_chunk, int index) {
 // clang-format on
 
 // Starts `sums += left @ right` for 64 rows and `kChunks` chunks of columns.
-template <class Element, MatmulResult kResult, int kChunks>
+template <class Element, bool kLeftIsKMajor, bool kRightIsKMajor, int kChunks>
 MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   if constexpr (std::is_same_v<Element, __half>) {
     MOE_WGMMA_OF_ANY_WIDTH("f16");
@@ -60,13 +60,28 @@ MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   }
 }
 
-// Starts `sums = left @ right`, or `+=` if it `kAdds`, for 64 rows, 128 columns and 32 codes.
-template <bool kAdds>
-MOE_INLINE void wgmma_fp8(float* sums, uint64_t left, uint64_t right) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOE_UP_TO_60
-               "%60, %61, %62, %63}, %64, %65, %66, 1, 1;"
-               : MOE_SUMS_32(0), MOE_SUMS_32(32)
-               : "l"(left), "l"(right), "n"(int(kAdds)));
+// Starts `sums = left @ right` over a whole step of codes, for 64 rows and `kChunks` chunks of
+// columns. Both operands are the addresses of K-major chunks.
+template <int kChunks>
+MOE_INLINE void wgmma_fp8_step(float* sums, uint32_t left_chunk, uint32_t right_chunks) {
+  static_assert(kChunks <= 2);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    uint64_t left = wgmma_operand<true>(left_chunk, i),
+             right = wgmma_operand<true>(right_chunks, i);
+    // clang-format off
+#define MOE_WGMMA_FP8(columns, names, operands, adds, ...)                                         \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;"                                 \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3 {" names "}, "      \
+               operands ", adds, 1, 1; }" : __VA_ARGS__ : "l"(left), "l"(right), "r"(i))
+    if constexpr (kChunks == 1) {
+      MOE_WGMMA_FP8(64, MOE_UP_TO_30 "%30, %31", "%32, %33", "%34", MOE_SUMS_32(0));
+    } else {
+      MOE_WGMMA_FP8(128, MOE_UP_TO_60 "%60, %61, %62, %63", "%64, %65", "%66", MOE_SUMS_32(0),
+                    MOE_SUMS_32(32));
+    }
+    // clang-format on
+  }
 }
 
 // Keeps the compiler from moving any use of the sums across this point.

@@ -47,8 +47,6 @@ class Producer {
       if (reads_hidden<kResult>(problem_)) load_hidden(tile);
     }
     hand_over(0, has_copies<Element>(problem_));
-    if (kResult == MatmulResult::kOutputs && problem_.chain.next_weights && warp_ == 0)
-      prefetch_next_weights();
     asm volatile("cp.async.wait_all;" ::: "memory");
     // Later kernels wait only for this one, and must find the exchange complete too.
     if (problem_.beside.is_second && blockIdx.x == 0) wait_for_earlier_kernels();
@@ -75,7 +73,7 @@ class Producer {
   __device__ void wait_for_rows(const Tile& tile) {
     const RowWindows& windows = problem_.beside.arrived;
     int last = (tile.row + tile.rows - 1) >> windows.shift;
-    spin_until(problem_, [&] {
+    spin_until(problem_.beside.longest_wait_ns, [&] {
       if (last >= arrived_windows_)
         arrived_windows_ = complete_windows(windows, windows.window_rows());
       bool has_weights = tile.group < problem_.second_member_group ||
@@ -147,32 +145,9 @@ class Producer {
            problem_.arrays[hidden_corner(tile, 0).slot].data;
   }
 
-  // The next matmul's blocks take some microseconds to start and to find their tiles. The first of
-  // those tiles are in the same groups as this matmul's first, so each block brings a part of its
-  // first group's next matrix into the L2 cache meanwhile.
-  __device__ void prefetch_next_weights() const {
-    const Chain& chain = problem_.chain;
-    int64_t kBytes = (chain.tune >> 8) * 1024;
-    Tile tile = Schedule<Element, kResult>(problem_).tile(blockIdx.x);
-    int tile_columns = problem_.column_chunks * kChunkColumns >> problem_.projections - 1;
-    int64_t offset = small_quotient(tile.column, tile_columns) * kBytes;
-    if (tile.rows == 0 || tile.row != tile.group_start ||
-        tile.group >= problem_.second_member_group)
-      return;
-    const char* matrix = chain.next_weights + tile.group * chain.next_matrix_bytes;
-    uint32_t piece = kBytes / 32;
-    offset += lane_id() * piece;
-    if (offset + piece <= chain.next_matrix_bytes && piece != 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(matrix + offset), "r"(piece));
-  }
-
   // The stage is full once each warp's loads have arrived, and any copies of each thread.
   __device__ void hand_over(int loaded_chunks, bool has_copies) {
-    if (has_copies) {
-      asm volatile(
-          "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(ring_.is_full()))
-          : "memory");
-    }
+    if (has_copies) arrive_after_copies(ring_.is_full());
     if (is_elected()) {
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
                                      ring_.is_full(), loaded_chunks * kChunkBytes);
@@ -194,18 +169,6 @@ class Producer {
   int warp_ = __shfl_sync(kAllLanes, warp_id() - kConsumerWarps, 0);
 };
 
-// The whole block calls it before it reads anything that an earlier kernel has written.
-MOE_INLINE void join_chain(const Problem& problem, const TensorMaps& maps) {
-  if (threadIdx.x < kSlots && problem.arrays[threadIdx.x].data) maps.prefetch(threadIdx.x);
-  wait_for_earlier_kernels();
-  allow_next_launch();
-  // The producer reads these tables a line at a time, and then finds each in the L1 cache. A load
-  // whose value had no use would be removed, so the values go into a barrier.
-  int index = threadIdx.x * 8, size = index < problem.end_group ? problem.group_sizes[index] : 0;
-  __syncthreads_or(size |
-                   (problem.row_tokens && index < problem.rows ? problem.row_tokens[index] : 0));
-}
-
 template <class Element, MatmulResult kResult, class Consumer>
 MOE_INLINE void run_block(const Problem& problem, const TensorMaps& maps) {
   extern __shared__ __align__(1024) char wgmma_memory[];
@@ -223,7 +186,6 @@ MOE_INLINE void run_block(const Problem& problem, const TensorMaps& maps) {
     if (injects_delay(problem.beside.delays, DelayPoint::kBeforeTiles))
       sleep_in_line(problem.beside.delays);
   }
-  if (kResult == MatmulResult::kOutputs && problem.chain.is_small) join_chain(problem, maps);
   __syncthreads();
   if (__shfl_sync(kAllLanes, warp_id(), 0) >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
@@ -238,8 +200,7 @@ template <class Kernel>
 void launch_blocks(Kernel kernel, Problem problem, const Launch& launch) {
   problem.stages = kRingChunks / problem.stage_chunks;
   launch_kernel(kernel, launch.blocks, kBlockThreads, sizeof(Shared), launch.stream,
-                problem.beside.is_second || problem.chain.starts_early, problem,
-                TensorMaps(problem, launch.result));
+                problem.beside.is_second, problem, TensorMaps(problem, launch.result));
 }
 
 }  // namespace moe::mma

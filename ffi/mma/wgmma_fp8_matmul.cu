@@ -48,10 +48,7 @@ class Fp8Consumer {
       for (int half = 0; half < kTileHalves; ++half, right += kHalfChunks * kChunkBytes) {
         pin<kHalfChunks>(product);
         begin_wgmma_group();
-        wgmma_fp8<false>(product, wgmma_operand<true>(left, 0), wgmma_operand<true>(right, 0));
-#pragma unroll
-        for (int i = 1; i < 4; ++i)
-          wgmma_fp8<true>(product, wgmma_operand<true>(left, i), wgmma_operand<true>(right, i));
+        wgmma_fp8_step<kHalfChunks>(product, left, right);
         end_wgmma_group();
         wait_for_wgmma_groups<0>();
         pin<kHalfChunks>(product);

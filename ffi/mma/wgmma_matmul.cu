@@ -125,8 +125,9 @@ class Consumer {
       begin_wgmma_group();
 #pragma unroll
       for (int i = 0; i < kDepth<Element> / kWgmmaDepth; ++i) {
-        wgmma<Element, kResult, kChunks>(sums, wgmma_operand<kIsLeftKMajor<kResult>>(left, i),
-                                         wgmma_operand<kIsRightKMajor<kResult>>(right, i));
+        wgmma<Element, kIsLeftKMajor<kResult>, kIsRightKMajor<kResult>, kChunks>(
+            sums, wgmma_operand<kIsLeftKMajor<kResult>>(left, i),
+            wgmma_operand<kIsRightKMajor<kResult>>(right, i));
       }
       end_wgmma_group();
       // This step stays in flight, so only the stage before it is free.

@@ -31,8 +31,11 @@ ffi::Error forward_pass(cudaStream_t stream, ffi::RemainingArgs operands,
                           {},
                           describe_matmul(operands, results, up_roles, up_places, up),
                           describe_matmul(operands, results, down_roles, down_places, down),
-                          {}};
-    if (PassBuffers buffers(operands, results, roles, places); buffers.count(PassRole::kSums)) {
+                          {},
+                          nullptr};
+    PassBuffers buffers(operands, results, roles, places);
+    pass.counters = checked<int32_t>(buffers.at(PassRole::kCounters), ffi::S32, {kPassCounters});
+    if (buffers.count(PassRole::kSums)) {
       pass.preparation = describe_preparation(buffers, router);
       pass.sum = describe_sums(buffers);
       require(is_small || !pass.preparation->choose.x.data, "the router", "needs a small batch");

@@ -179,10 +179,7 @@ def _with_exchanges(
     settled = call_by_roles(dispatch, {"": roles}, jax.tree.leaves(route), reserved=1)
     rows, results, terms = settled(rows), settled(results), _terms_like(inference, arrays)
 
-    roles = {
-        PassRole.GROUP_SIZES: rows.group_sizes,
-        PassRole.ROW_WEIGHTS: settled(roles.get(PassRole.ROW_WEIGHTS)),
-    }
+    roles = {PassRole.ROW_WEIGHTS: settled(roles.get(PassRole.ROW_WEIGHTS))}
     terms = _call_matmuls(inference, arrays, roles, rows, settled(arrived), terms)(terms)
 
     roles = summing_roles(
@@ -233,6 +230,7 @@ def _call_matmuls(
         down=attributes(1),
         is_small=inference.is_small,
     )
+    roles = roles | {PassRole.COUNTERS: Like((constants.PASS_COUNTERS,), np.int32)}
     return call_by_roles(launch, {"": roles, "up_": up, "down_": down})
 
 

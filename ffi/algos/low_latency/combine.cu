@@ -50,8 +50,6 @@ class Combiner {
 
   // For the kernel's prologue.
   MOE_INLINE void load_placement() const {
-    if (is_per_rank() && !sums_.terms)
-      prefetch_if_few(combine_.y, placement_.layout.rows * combine_.row_bytes);
     int source = kFreeThreads - 1 - threadIdx.x;
     bool has_source = is_per_rank() && source < comm_.size();
     int filled = has_source ? placement_.filled[source] : 0;

@@ -16,14 +16,8 @@ MOE_KERNEL dispatch_rows(MOE_PARAM Call call, MOE_PARAM Dispatch dispatch,
   auto work = [&](int, int item) {
     dispatch_item<kWords>(comm, router, dispatch, item, has_routed);
   };
-  auto prologue = [&] {
-    const Field& first = dispatch.payload.fields[0];
-    if (dispatch.payload.count)
-      prefetch_if_few(first.tokens, dispatch.placement.tokens * first.row_bytes);
-    router.load_own_ids();
-  };
   router.clear_counters();
-  scheduler.run(work, [&] { poison(dispatch, comm.size()); }, prologue);
+  scheduler.run(work, [&] { poison(dispatch, comm.size()); }, [&] { router.load_own_ids(); });
 }
 
 template <int kWords>

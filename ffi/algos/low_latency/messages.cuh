@@ -38,23 +38,6 @@ inline int blocks_for(const Caller& caller, int64_t messages) {
                              caller.self.max_blocks);
 }
 
-// For a kernel's prologue. A block learns its work item only afterwards, and would then have to
-// wait for its rows. So if those are few, every block starts to bring all of them into its L1
-// cache.
-MOE_INLINE void prefetch_if_few(const char* rows, int64_t bytes) {
-  constexpr int kSectorBytes = 32, kMostBytes = 32 * 1024;
-  __shared__ uint32_t unread[32];
-  if (bytes > kMostBytes) return;
-  // Unlike a load, such a copy needs no register that the block's first barrier would wait for.
-#pragma unroll 1
-  for (int offset = threadIdx.x * kSectorBytes; offset + 4 <= int(bytes);
-       offset += kFreeThreads * kSectorBytes) {
-    asm volatile(
-        "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&unread[lane_id()])),
-        "l"(rows + offset));
-  }
-}
-
 // A block has a message for each peer and each of its `numbers`. They are dealt to the block's
 // warps in turn, and these are the present warp's.
 class WarpMessages {
