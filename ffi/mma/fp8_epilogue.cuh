@@ -18,9 +18,10 @@ struct BlockScale {
   float inverse;
 
   // An exact division would call a function, which a kernel with wgmma cannot afford.
-  __device__ explicit BlockScale(float largest)
-      : scale(largest * (1 / codec::kLargestFp8)),
-        inverse(scale >= FLT_MIN ? __fdividef(1, scale) : 0) {}
+  __device__ explicit BlockScale(float largest) {
+    scale = largest * (1 / codec::kLargestFp8);
+    inverse = scale >= FLT_MIN ? __fdividef(1, scale) : 0;
+  }
 };
 
 class Fp8Epilogue {
