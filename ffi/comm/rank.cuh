@@ -67,18 +67,10 @@ class Rank {
   __device__ static int parity() { return epoch() % 2; }
   __device__ static uint64_t earlier_steps() { return state().steps; }
 
-  // Tickets number a call's work items from 0. The block's last thread draws the next for it.
+  // Tickets number a call's work items from 0. One thread draws the next for its block.
   __device__ static int ticket() { return state().ticket; }
-  __device__ void draw_ticket() {
-    if (!has_drawn_) draw_ticket_early();
-    has_drawn_ = false;
-    if (draws_tickets()) state().ticket = work_items() > 1 ? ticket_of(drawn_) : ticket() + 1;
-  }
-  // A short work item may call this once, so that the draw's trip to memory overlaps its work. It
-  // should first have given the other blocks time to start, or it takes their work items.
-  __device__ void draw_ticket_early() {
-    has_drawn_ = true;
-    if (draws_tickets() && work_items() > 1) drawn_ = add_ticket();
+  __device__ void draw_ticket() const {
+    state().ticket = work_items() > 1 ? ticket_of(add_ticket()) : ticket() + 1;
   }
   // A counter for all warps of the rank, which starts each call at zero.
   __device__ int& task_counter(int index) const {
@@ -164,11 +156,8 @@ class Rank {
     return atomicAdd(reinterpret_cast<unsigned long long*>(&self().control->tickets), 1);
   }
   __device__ static int ticket_of(uint64_t drawn) { return drawn % (1 << kTicketBits); }
-  __device__ static bool draws_tickets() { return threadIdx.x == kThreads - 1; }
 
   const CommParams& params_;
-  bool has_drawn_ = false;
-  uint32_t drawn_ = 0;  // The counter's lower half, which has the ticket.
 };
 
 }  // namespace moe

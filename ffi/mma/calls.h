@@ -67,7 +67,8 @@ struct GroupedMatmul {
   char* outputs[kMostProjections];  // [rows, output_width]
 
   // A call may have one of these [rows]. That operand then has `tokens` rows, and row r is read at
-  // its index r, or is zero if that is no token's. Gathered outputs must be of one projection.
+  // its index r, or is zero if that is no token's, which inputs in fp8 must not have. Gathered
+  // outputs must be of one projection.
   const int32_t* input_tokens;
   const int32_t* output_tokens;
   int tokens;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cfloat>
+#include <climits>
 
 #include "mma/router_logits.cuh"
 
@@ -11,10 +12,18 @@ namespace moe::mma {
 // A warp chooses for one token. Lane j ends with choice j.
 class TokenChooser {
  public:
-  // Both arrays are in shared memory. `merits` starts as the selection bias, and is overwritten.
-  __device__ TokenChooser(const ChooseExperts& choose, const float* logits, float* merits)
-      : choose_(choose), logits_(logits), keys_(reinterpret_cast<uint32_t*>(merits)) {
-    if (choose.score != RouterScore::kSoftmax) return;
+  // What `keys` must hold for a column at first. The whole block can prepare that for logits, but a
+  // score may need the token's other logits.
+  __device__ static uint32_t first_key(const ChooseExperts& choose, float logit,
+                                       float selection_bias) {
+    return choose.selects_by_scores ? __float_as_uint(selection_bias)
+                                    : key_of(logit + selection_bias);
+  }
+
+  // Both arrays are in shared memory, and the keys are overwritten.
+  __device__ TokenChooser(const ChooseExperts& choose, const float* logits, uint32_t* keys)
+      : choose_(choose), logits_(logits), keys_(keys) {
+    if (choose.score != RouterScore::kSoftmax || skips_softmax()) return;
     float largest = -INFINITY, total = 0;
     for_each_column([&](int column) { largest = fmaxf(largest, logits[column]); });
     largest_logit_ = warp_max(largest);
@@ -24,22 +33,21 @@ class TokenChooser {
 
   // Of equal merits, the lower column comes first.
   __device__ int best_columns() const {
-    for_each_column([&](int column) {
-      float merit = choose_.selects_by_scores ? score(logits_[column]) : logits_[column];
-      keys_[column] = key_of(merit + __uint_as_float(keys_[column]));
-    });
+    if (choose_.selects_by_scores) {
+      for_each_column([&](int column) {
+        keys_[column] = key_of(score(logits_[column]) + __uint_as_float(keys_[column]));
+      });
+    }
     if (choose_.top_groups < choose_.num_groups) keep_best_groups();
+    // A warp's instructions follow each other slowly, so a lane keeps its two best columns at hand.
+    Candidate best, second;
     int own = -1;
 #pragma unroll 1
     for (int choice = 0; choice < choose_.top_k; ++choice) {
-      uint32_t best = kTaken, best_column = 0;
-#pragma unroll 4
-      for (int column = lane_id(); column < choose_.columns; column += 32) {
-        if (uint32_t key = keys_[column]; key > best) best = key, best_column = column;
-      }
-      bool is_best = best == __reduce_max_sync(kAllLanes, best);
-      uint32_t column = __reduce_min_sync(kAllLanes, is_best ? best_column : ~0u);
-      if (column % 32 == lane_id()) keys_[column] = kTaken;
+      if (__any_sync(kAllLanes, best.column < 0)) find_two_best(best, second);
+      bool is_best = best.key == __reduce_max_sync(kAllLanes, best.key);
+      int column = __reduce_min_sync(kAllLanes, is_best ? best.column : INT_MAX);
+      if (column == best.column) keys_[column] = kTaken, best = second, second = {};
       if (lane_id() == choice) own = column;
     }
     return own;
@@ -47,16 +55,17 @@ class TokenChooser {
 
   __device__ float weight_of(int id) const {
     bool exists = unsigned(id) < unsigned(choose_.columns);
-    float logit = exists ? logits_[id] : -INFINITY, weight = exists ? score(logit) : 0;
-    if (!choose_.normalizes) return weight * choose_.scale;
-    float total = warp_sum(weight);
-    // All scores of replayed choices may have underflowed.
-    if (choose_.replayed_ids && choose_.score == RouterScore::kSoftmax && total < 1e-10f) {
-      float largest = warp_max(logit);
-      weight = exists ? expf(logit - largest) : 0;
-      total = warp_sum(weight);
+    float logit = exists ? logits_[id] : -INFINITY;
+    // The scores of replayed choices may all have underflowed.
+    if (!skips_softmax()) {
+      float weight = exists ? score(logit) : 0;
+      if (!choose_.normalizes) return weight * choose_.scale;
+      float total = warp_sum(weight);
+      if (!choose_.replayed_ids || choose_.score != RouterScore::kSoftmax || !(total < 1e-10f))
+        return weight / (total + choose_.epsilon) * choose_.scale;
     }
-    return weight / (total + choose_.epsilon) * choose_.scale;
+    float largest = warp_max(logit), weight = exists ? expf(logit - largest) : 0;
+    return weight / (warp_sum(weight) + choose_.epsilon) * choose_.scale;
   }
 
   // `index` counts the rank's choices.
@@ -71,6 +80,28 @@ class TokenChooser {
  private:
   // Keys are integers in the order of their floats, and all are above this one.
   static constexpr uint32_t kTaken = 0;
+
+  // A negative column stands for one that is yet to be found.
+  struct Candidate {
+    uint32_t key = kTaken;
+    int column = -1;
+  };
+
+  // Whether a softmax over the choices alone gives the same weights. The best score is at least one
+  // over the columns, beside which such an epsilon vanishes.
+  __device__ bool skips_softmax() const {
+    return choose_.score == RouterScore::kSoftmax && choose_.normalizes &&
+           !choose_.selects_by_scores && choose_.epsilon < 1e-12f;
+  }
+
+  __device__ void find_two_best(Candidate& best, Candidate& second) const {
+    best = second = {kTaken, INT_MAX};
+    for_each_column([&](int column) {
+      Candidate own{keys_[column], column};
+      second = own.key > best.key ? best : own.key > second.key ? own : second;
+      if (own.key > best.key) best = own;
+    });
+  }
 
   __device__ static uint32_t key_of(float value) {
     uint32_t bits = __float_as_uint(value);
@@ -196,20 +227,21 @@ MOE_INLINE void choose_for_run(const ChooseExperts& choose, int run, float* memo
   bool is_real = has_token && (!choose.is_real || choose.is_real[token]);
   int id = has_choice && choose.replayed_ids ? choose.replayed_ids[index] : -1;
 
-  float *logits = memory, *merits = memory + kRouterTokens * choose.columns;
+  float* logits = memory;
+  auto* keys = reinterpret_cast<uint32_t*>(memory + kRouterTokens * choose.columns);
 #pragma unroll 1
   for (int i = threadIdx.x; i < tokens.size() * choose.columns; i += kThreads) {
     int column = i - small_quotient(i, choose.columns) * choose.columns;
     int flat = tokens.begin * choose.columns + i;
     auto bias = load_bias(choose.selection_bias, column);
-    choose.logits[flat] = logits[i] = finish_logit(choose, flat, column);
-    merits[i] = bias[0];
+    float logit = choose.logits[flat] = logits[i] = finish_logit(choose, flat, column);
+    keys[i] = TokenChooser::first_key(choose, logit, bias[0]);
   }
   __syncthreads();
   if (!has_token) return;
 
   TokenChooser chooser(choose, logits + warp_id() * choose.columns,
-                       merits + warp_id() * choose.columns);
+                       keys + warp_id() * choose.columns);
   if (!choose.replayed_ids) id = chooser.best_columns();
   if (!is_real) id = -1;
   float weight = chooser.weight_of(id);

@@ -13,10 +13,12 @@ MOE_INLINE void clear_counters(int32_t* counters) {
   for (int i = threadIdx.x; i < kPassCounters; i += kThreads) counters[i] = 0;
 }
 
+#ifdef MOE_HAS_WGMMA
 __global__ void __launch_bounds__(kThreads) only_clear_counters(int32_t* counters) {
   allow_next_launch();
   clear_counters(counters);
 }
+#endif
 
 // Each run of tokens has `run_blocks` blocks, which share the router's tiles. The last of those to
 // finish chooses for the run, and the last to choose sorts all choices. Without a router, the first

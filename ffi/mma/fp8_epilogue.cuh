@@ -24,22 +24,18 @@ struct BlockScale {
   }
 };
 
+// `Stores` is TmaStores, or has the same methods.
+template <class Stores>
 class Fp8Epilogue {
  public:
-  // `first_row` counts within the tile, and `staging` is as for StripMemory.
-  __device__ Fp8Epilogue(const Problem& problem, const Tile& tile, int first_row, char* staging)
-      : problem_(problem), tile_(tile), row_(tile.row + first_row), staging_(staging) {}
+  // `first_row` counts within the tile.
+  __device__ Fp8Epilogue(const Problem& problem, const Tile& tile, int first_row, Stores& stores)
+      : problem_(problem), tile_(tile), row_(tile.row + first_row), stores_(stores) {}
 
   __device__ void finish(Fp8Sums& sums) const {
     if (problem_.row_weights) RowWeights(problem_, row_).multiply(sums);
-    if (problem_.type == FloatType::kBfloat16) {
-      round<__nv_bfloat16>(sums);
-    } else if (problem_.type == FloatType::kFloat16) {
-      round<__half>(sums);
-    } else {
-      round<float>(sums);
-    }
-    if (!problem_.activated_scales) return;
+    if (!problem_.activated_scales) return round</*kStores=*/true>(sums);
+    round</*kStores=*/false>(sums);
 #pragma unroll 1
     for (int half = 0; half < tile_.chunks / kHalfChunks; half += problem_.projections) {
       with_activation(problem_.activation, [&](auto function) {
@@ -55,8 +51,15 @@ class Fp8Epilogue {
 
  private:
   // Adds the biases, and rounds the sums to the outputs' type. They are stored, or else replaced.
-  template <class Element>
+  template <bool kStores>
   __device__ void round(Fp8Sums& sums) const {
+    if (problem_.type == FloatType::kBfloat16) return round_to<__nv_bfloat16, kStores>(sums);
+    problem_.type == FloatType::kFloat16 ? round_to<__half, kStores>(sums)
+                                         : round_to<float, kStores>(sums);
+  }
+
+  template <class Element, bool kStores>
+  __device__ void round_to(Fp8Sums& sums) const {
 #pragma unroll
     for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
       if (chunk >= tile_.chunks) break;
@@ -69,12 +72,13 @@ class Fp8Epilogue {
 #pragma unroll
       for (int pair = 0; pair < kStripPairs; ++pair)
         strip.set(pair, own[2 * pair], own[2 * pair + 1]);
-      if (!problem_.activated_scales)
-        StripMemory<Element>{problem_, staging_}.store({kOutputs, 0, row_, column, tile_.group_end},
-                                                       strip);
+      if constexpr (kStores) {
+        stores_.store({kOutputs, 0, row_, column, tile_.group_end}, strip);
+      } else {
 #pragma unroll
-      for (int pair = 0; pair < kStripPairs; ++pair)
-        own[2 * pair] = strip.get(pair).x, own[2 * pair + 1] = strip.get(pair).y;
+        for (int pair = 0; pair < kStripPairs; ++pair)
+          own[2 * pair] = strip.get(pair).x, own[2 * pair + 1] = strip.get(pair).y;
+      }
     }
   }
 
@@ -98,23 +102,21 @@ class Fp8Epilogue {
       if (lane % 4 == 0 && row < tile_.group_end)
         problem_.activated_scales[row * blocks + column / kFp8Block] = own.scale;
     }
+    char* staging = stores_.take_staging();
 #pragma unroll
     for (int pair = 0; pair < kHalfSums / 2; ++pair) {
       float inverse = inverses[pair % 2];
-      char* piece = staging_ + swizzled(row_of_pair(pair, lane), pair / 4);
+      char* piece = staging + swizzled(row_of_pair(pair, lane), pair / 4);
       reinterpret_cast<uint16_t*>(piece)[pair / 2 % 2 * 4 + lane % 4] =
           codec::to_e4m3(values[2 * pair] * inverse, values[2 * pair + 1] * inverse);
     }
-    __syncwarp();
-    StripInMemory<uint16_t>(problem_, {kActivated, 0, row_, column / 2, tile_.group_end})
-        .store_from(staging_);
-    __syncwarp();
+    stores_.store_staged({kActivated, 0, row_, column / 2, tile_.group_end}, staging);
   }
 
   const Problem& problem_;
   const Tile& tile_;
   int row_;
-  char* staging_;
+  Stores& stores_;
 };
 
 }  // namespace moe::mma

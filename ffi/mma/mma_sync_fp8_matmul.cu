@@ -65,6 +65,25 @@ MOE_INLINE void multiply_step(Fp8Sums& sums, const char* left_chunk, const char*
   }
 }
 
+// The epilogue's Stores, with a warp's kStagingBytes of shared memory.
+struct PlainStores {
+  const Problem& problem;
+  char* staging;
+
+  template <class Element>
+  __device__ void store(const Corner& corner, const Strip<Element>& strip) const {
+    StripMemory<Element>{problem, staging}.store(corner, strip);
+  }
+
+  __device__ char* take_staging() const { return staging; }
+
+  __device__ void store_staged(const Corner& corner, const char*) const {
+    __syncwarp();
+    StripInMemory<uint16_t>(problem, corner).store_from(staging);
+    __syncwarp();
+  }
+};
+
 // The ring is followed by the scales of each stage.
 template <bool kWidens>
 __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
@@ -97,8 +116,8 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
     }
   }
   __syncthreads();  // The ring now serves for staging.
-  if (first_row < tile.rows)
-    Fp8Epilogue(problem, tile, first_row, ring + warp_id() * kStagingBytes).finish(sums);
+  PlainStores stores{problem, ring + warp_id() * kStagingBytes};
+  if (first_row < tile.rows) Fp8Epilogue(problem, tile, first_row, stores).finish(sums);
 }
 
 template <bool kMustWiden>

@@ -112,6 +112,10 @@ class Copier {
       for (int chunk = 0; chunk < kMostRowChunks; ++chunk) {
         Corner corner = OwnStep(problem, tile, 0).left(chunk);
         left_rows_[chunk] = rows_of<true>(corner, problem.gathers_left, chunk);
+        if constexpr (!kZeroesMissingRows) {
+#pragma unroll
+          for (int& row : left_rows_[chunk].of_pass) row = max(row, 0);
+        }
       }
     }
   }
@@ -141,9 +145,9 @@ class Copier {
       copy<false, kMostRowChunks>(to, kChunkBytes, tile_.row_chunks(), corner,
                                   rows_of<false>(corner, gathers, part_));
     } else {
-      copy<true, 1>(to, 0, 1, step.left(0), left_rows_[0]);
+      copy<true, 1, kZeroesMissingRows>(to, 0, 1, step.left(0), left_rows_[0]);
       if (tile_.row_chunks() > 1)
-        copy<true, 1>(to + kChunkBytes, 0, 1, step.left(1), left_rows_[1]);
+        copy<true, 1, kZeroesMissingRows>(to + kChunkBytes, 0, 1, step.left(1), left_rows_[1]);
     }
   }
 
@@ -170,6 +174,9 @@ class Copier {
 
  private:
   static constexpr bool kGivesWeights = kResult == MatmulResult::kWeights;
+  // In fp8 a step has no time for that test. A row that is missing there is past its group's end
+  // and never stored, so the left operand reads the first row in its place.
+  static constexpr bool kZeroesMissingRows = !kIsFp8<Element>;
   static constexpr int kLinesPerPass = kCopyThreads / 8;
   static constexpr int kPasses = kChunkLines / kLinesPerPass;
   // A warp copies four lines in a pass, so its lanes hold the tokens of several parts. Those are
@@ -208,7 +215,7 @@ class Copier {
   }
 
   // Copies `chunks` chunks of the same rows and consecutive columns, to places `stride` apart.
-  template <bool kIsKMajor, int kMostChunks>
+  template <bool kIsKMajor, int kMostChunks, bool kMayLackRows = true>
   __device__ void copy(uint32_t to, int stride, int chunks, const Corner& corner,
                        const Rows& rows) const {
     const Matrices& array = problem_.arrays[corner.slot];
@@ -225,7 +232,8 @@ class Copier {
       asm("mad.wide.u32 %0, %1, %2, %3;"
           : "=l"(from[pass])
           : "r"(rows.of_pass[pass]), "r"(row_bytes), "l"(first));
-      columns[pass] = opaque(rows.of_pass[pass] < 0 ? 0 : columns_left);
+      columns[pass] =
+          kMayLackRows ? opaque(rows.of_pass[pass] < 0 ? 0 : columns_left) : columns_left;
     }
 #pragma unroll
     for (int chunk = 0; chunk < kMostChunks; ++chunk) {

@@ -14,17 +14,13 @@ constexpr int kConsumerWarps = 4 * kMostRowChunks;
 constexpr int kBlockThreads = 32 * (kConsumerWarps + kProducerWarps);
 constexpr int kRingChunks = 24;
 constexpr int kMostStages = kRingChunks / 2;
+constexpr int kMostFp8Stages = 4;  // There is no room for the scales of more.
 constexpr int kStagingBuffers = 2;
 
 struct Shared {
   char ring[kRingChunks][kChunkBytes];
-  union {
-    char staging[kConsumerWarps][kStagingBuffers][kStagingBytes];
-    struct {
-      char staging[kConsumerWarps][kStagingBytes];
-      StepScales scales[kMostStages];
-    } fp8;
-  };
+  char staging[kConsumerWarps][kStagingBuffers][kStagingBytes];
+  StepScales scales[kMostFp8Stages];
   uint64_t is_full[kMostStages];
   uint64_t is_empty[kMostStages];
   Tile tiles[kMostStages];  // A tile comes with its first stage.
@@ -58,7 +54,7 @@ class Ring {
   __device__ char* chunk(int index) const {
     return shared_.ring[stage_ * problem_.stage_chunks + index];
   }
-  __device__ StepScales& scales() const { return shared_.fp8.scales[stage_]; }
+  __device__ StepScales& scales() const { return shared_.scales[stage_]; }
   __device__ Tile& tile() const { return shared_.tiles[stage_]; }
   __device__ uint64_t* is_full() const { return &shared_.is_full[stage_]; }
   __device__ uint64_t* is_empty() const { return &shared_.is_empty[stage_]; }

@@ -27,34 +27,30 @@ struct Factors {
   }
 };
 
-// Starts a copy of `from[step]` to shared memory, or of 0 if `from` is null.
-MOE_INLINE void copy_scale(float* to, const float* from, int step) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-               "l"(from + step), "r"(from ? 4 : 0)
+// Starts a copy to shared memory.
+MOE_INLINE void copy_scale(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 
 // Copies them with cp.async. Each of kTileRows threads has a row, and the first ones a half too.
-// What the tile lacks gets the scale 0.
 class ScaleCopier {
  public:
   ScaleCopier() = default;
 
   __device__ ScaleCopier(const Problem& problem, const Tile& tile, int thread) : thread_(thread) {
-    int row = thread < tile.rows ? tile.row + thread : -1;
-    if (row >= 0 && problem.row_tokens) row = problem.row_tokens[row];
-    if (unsigned(row) < unsigned(problem.arrays[kInputs].height))
-      of_row_ = problem.input_scales + int64_t{row} * tile.steps;
-    if (thread >= tile.chunks / kHalfChunks) return;
-    Half half(tile, thread, problem.projections);
+    unsigned row = tile.row + min(thread, tile.rows - 1);
+    if (problem.row_tokens) row = min(unsigned(problem.row_tokens[row]), problem.tokens - 1u);
+    of_row_ = problem.input_scales + uint64_t{row} * tile.steps;
+    Half half(tile, min(thread, tile.chunks / kHalfChunks - 1), problem.projections);
     int64_t blocks_down = (problem.output_width + kFp8Block - 1u) / kFp8Block;
     of_half_ = problem.weight_scales[half.projection] +
                (tile.group * blocks_down + half.column / kFp8Block) * tile.steps;
   }
 
   __device__ void copy(int step, StepScales& to) const {
-    copy_scale(&to.of_rows[thread_], of_row_, step);
-    if (thread_ < kHalves) copy_scale(&to.of_halves[thread_], of_half_, step);
+    copy_scale(&to.of_rows[thread_], of_row_ + step);
+    if (thread_ < kHalves) copy_scale(&to.of_halves[thread_], of_half_ + step);
   }
 
  private:

@@ -30,6 +30,7 @@ struct SmallMatmul {
   int chunks;        // A tile's. With two projections, they alternate between them.
   int tile_columns;  // Of each projection.
   int tiles_across;
+  int most_in_flight;  // Of the stages whose weights are being loaded.
 };
 
 struct SmallMatmuls {
@@ -47,7 +48,6 @@ struct SmallMatmuls {
   int stages;
   int32_t* tile_counter;
   int32_t* stored_tiles;  // [kMostRuns]: those of the first matmul. Both counters start at zero.
-  int tune;
 };
 
 struct SmallTile {

@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     place_choices(const __grid_constant__ SortChoices sort) {
-  extern __shared__ int counts[];
-  place_run(sort, blockIdx.x, gridDim.x, counts);
+  extern __shared__ uint4 sorting_memory[];
+  place_run(sort, blockIdx.x, gridDim.x, sorting_memory);
 }
 
 }  // namespace
@@ -27,10 +27,11 @@ __global__ void __launch_bounds__(kThreads)
 void launch(const SortChoices& sort, cudaStream_t stream) {
   int choices = sort.tokens * sort.top_k;
   int runs = choices <= 2 * kThreads ? 1 : std::min(ceil_div(choices, kThreads), kSortRuns);
-  size_t bytes = sorting_shared_bytes(sort);
   if (runs > 1)
-    preloaded<count_choices, KernelKind::kLocal><<<runs, kThreads, bytes, stream>>>(sort);
-  preloaded<place_choices, KernelKind::kLocal><<<runs, kThreads, bytes, stream>>>(sort);
+    preloaded<count_choices, KernelKind::kLocal>
+        <<<runs, kThreads, sort.groups * sizeof(int), stream>>>(sort);
+  preloaded<place_choices, KernelKind::kLocal>
+      <<<runs, kThreads, sorting_shared_bytes(sort), stream>>>(sort);
   check(cudaGetLastError(), "launching a kernel");
 }
 

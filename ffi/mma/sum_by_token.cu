@@ -8,14 +8,14 @@ namespace moe::mma {
 namespace {
 
 constexpr int kSumWarps = 4;
-constexpr int kLaneWords = 2;
-constexpr int kSpanWords = 32 * kLaneWords;
-constexpr int kRowsInFlight = 4;
+constexpr int kWordsInFlight = 8;
 
-template <class Element>
+// Short spans make more warps with less to do, which is quicker where the GPU is not full.
+template <class Element, int kLaneWords>
 __global__ void __launch_bounds__(32 * kSumWarps)
     sum_by_token(const __grid_constant__ SumByToken sum, int row_words) {
   using F = Floats<Element, true>;
+  constexpr int kSpanWords = 32 * kLaneWords, kRowsInFlight = kWordsInFlight / kLaneWords;
   int64_t token = int64_t(blockIdx.x) * kSumWarps + warp_id();
   if (token >= sum.tokens) return;
   int64_t choice = token * sum.top_k + lane_id();
@@ -69,10 +69,12 @@ void launch(const SumByToken& sum, cudaStream_t stream, bool starts_early) {
   int enough_blocks = 64 * device.sms;
   with_element(sum.type, [&](auto element) {
     int row_words = sum.width / (16 / sizeof(element)), blocks = ceil_div(sum.tokens, kSumWarps);
-    int spans = ceil_div(row_words, kSpanWords);
+    bool is_small = sum.tokens <= kMostSmallTokens;
+    int spans = ceil_div(row_words, is_small ? 32 : 64);
     dim3 grid(blocks, ceil_div(spans, ceil_div(spans, ceil_div(enough_blocks, blocks))));
-    launch_kernel(preloaded<sum_by_token<decltype(element)>, KernelKind::kLocal>, grid,
-                  32 * kSumWarps, 0, stream, starts_early && device.is_sm90_or_later, sum,
+    launch_kernel(is_small ? preloaded<sum_by_token<decltype(element), 1>, KernelKind::kLocal>
+                           : preloaded<sum_by_token<decltype(element), 2>, KernelKind::kLocal>,
+                  grid, 32 * kSumWarps, 0, stream, starts_early && device.is_sm90_or_later, sum,
                   row_words);
   });
 }

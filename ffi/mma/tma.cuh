@@ -45,11 +45,12 @@ class TensorMaps {
  public:
   TensorMaps(const Problem& problem, MatmulResult result) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      bool is_fp8 = problem.input_scales;  // Threads store the results of those.
-      if (!problem.arrays[slot].data || (is_fp8 && is_stored(slot, result))) continue;
-      maps_[slot] =
-          describe_to_tma(problem.arrays[slot], holds_weights(slot),
-                          is_stored(slot, result) ? kStripRows : kChunkLines, is_fp8 ? 1 : 2);
+      bool is_result = is_stored(slot, result);
+      if (!problem.arrays[slot].data || (slot == kOutputs && problem.type == FloatType::kFloat32))
+        continue;
+      maps_[slot] = describe_to_tma(problem.arrays[slot], holds_weights(slot),
+                                    is_result ? kStripRows : kChunkLines,
+                                    /*value_bytes=*/problem.input_scales && !is_result ? 1 : 2);
     }
   }
 

@@ -25,6 +25,7 @@ MOE_INLINE uint64_t wgmma_operand(uint32_t first_chunk, int index) {
 #define MOE_SUMS_32(i) MOE_SUMS_8(i), MOE_SUMS_8(i + 8), MOE_SUMS_8(i + 16), MOE_SUMS_8(i + 24)
 #define MOE_TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" \
     #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define MOE_UP_TO_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define MOE_UP_TO_30 MOE_TEN() MOE_TEN(1) MOE_TEN(2)
 #define MOE_UP_TO_60 MOE_UP_TO_30 MOE_TEN(3) MOE_TEN(4) MOE_TEN(5)
 #define MOE_UP_TO_90 MOE_UP_TO_60 MOE_TEN(6) MOE_TEN(7) MOE_TEN(8)
@@ -36,12 +37,14 @@ MOE_INLINE uint64_t wgmma_operand(uint32_t first_chunk, int index) {
                : "l"(left), "l"(right), "n"(int(!kLeftIsKMajor)),                                  \
                  "n"(int(!kRightIsKMajor)))
 #define MOE_WGMMA_OF_ANY_WIDTH(type)                                                               \
-  if constexpr (kChunks == 1)                                                                      \
+  if constexpr (kColumns == 16)                                                                    \
+    MOE_WGMMA(type, 16, MOE_UP_TO_8, "%8, %9", "%10, %11", MOE_SUMS_8(0));                         \
+  else if constexpr (kColumns == 64)                                                               \
     MOE_WGMMA(type, 64, MOE_UP_TO_30 "%30, %31", "%32, %33", "%34, %35", MOE_SUMS_32(0));          \
-  else if constexpr (kChunks == 2)                                                                 \
+  else if constexpr (kColumns == 128)                                                              \
     MOE_WGMMA(type, 128, MOE_UP_TO_60 "%60, %61, %62, %63", "%64, %65", "%66, %67",                \
               MOE_SUMS_32(0), MOE_SUMS_32(32));                                                    \
-  else if constexpr (kChunks == 3)                                                                 \
+  else if constexpr (kColumns == 192)                                                              \
     MOE_WGMMA(type, 192, MOE_UP_TO_90 "%90, %91, %92, %93, %94, %95", "%96, %97", "%98, %99",      \
               MOE_SUMS_32(0), MOE_SUMS_32(32), MOE_SUMS_32(64));                                   \
   else                                                                                             \
@@ -50,8 +53,8 @@ MOE_INLINE uint64_t wgmma_operand(uint32_t first_chunk, int index) {
               MOE_SUMS_32(96))
 // clang-format on
 
-// Starts `sums += left @ right` for 64 rows and `kChunks` chunks of columns.
-template <class Element, bool kLeftIsKMajor, bool kRightIsKMajor, int kChunks>
+// Starts `sums += left @ right` for 64 rows, and 16 columns or whole chunks of them.
+template <class Element, bool kLeftIsKMajor, bool kRightIsKMajor, int kColumns>
 MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   if constexpr (std::is_same_v<Element, __half>) {
     MOE_WGMMA_OF_ANY_WIDTH("f16");
@@ -60,11 +63,10 @@ MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   }
 }
 
-// Starts `sums = left @ right` over a whole step of codes, for 64 rows and `kChunks` chunks of
-// columns. Both operands are the addresses of K-major chunks.
-template <int kChunks>
+// Starts `sums = left @ right` over a whole step of codes, for 64 rows and 16, 64 or 128 columns.
+// Both operands are the addresses of K-major chunks.
+template <int kColumns>
 MOE_INLINE void wgmma_fp8_step(float* sums, uint32_t left_chunk, uint32_t right_chunks) {
-  static_assert(kChunks <= 2);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     uint64_t left = wgmma_operand<true>(left_chunk, i),
@@ -74,7 +76,9 @@ MOE_INLINE void wgmma_fp8_step(float* sums, uint32_t left_chunk, uint32_t right_
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;"                                 \
                "wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3 {" names "}, "      \
                operands ", adds, 1, 1; }" : __VA_ARGS__ : "l"(left), "l"(right), "r"(i))
-    if constexpr (kChunks == 1) {
+    if constexpr (kColumns == 16) {
+      MOE_WGMMA_FP8(16, MOE_UP_TO_8, "%8, %9", "%10", MOE_SUMS_8(0));
+    } else if constexpr (kColumns == 64) {
       MOE_WGMMA_FP8(64, MOE_UP_TO_30 "%30, %31", "%32, %33", "%34", MOE_SUMS_32(0));
     } else {
       MOE_WGMMA_FP8(128, MOE_UP_TO_60 "%60, %61, %62, %63", "%64, %65", "%66", MOE_SUMS_32(0),
@@ -85,10 +89,10 @@ MOE_INLINE void wgmma_fp8_step(float* sums, uint32_t left_chunk, uint32_t right_
 }
 
 // Keeps the compiler from moving any use of the sums across this point.
-template <int kChunks>
+template <int kColumns>
 MOE_INLINE void pin(float* sums) {
 #pragma unroll
-  for (int i = 0; i < kChunks * kStripSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < kColumns / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 MOE_INLINE void begin_wgmma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

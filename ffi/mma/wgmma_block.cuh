@@ -198,7 +198,7 @@ MOE_INLINE void run_block(const Problem& problem, const TensorMaps& maps) {
 
 template <class Kernel>
 void launch_blocks(Kernel kernel, Problem problem, const Launch& launch) {
-  problem.stages = kRingChunks / problem.stage_chunks;
+  problem.stages = problem.input_scales ? kMostFp8Stages : kRingChunks / problem.stage_chunks;
   launch_kernel(kernel, launch.blocks, kBlockThreads, sizeof(Shared), launch.stream,
                 problem.beside.is_second, problem, TensorMaps(problem, launch.result));
 }

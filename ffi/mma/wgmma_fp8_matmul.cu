@@ -1,5 +1,6 @@
 // The grouped matmul of fp8 codes for Hopper: its consumers. wgmma_block.cuh has the rest.
 #include "mma/fp8_epilogue.cuh"
+#include "mma/tma_stores.cuh"
 #include "mma/wgmma.cuh"
 #include "mma/wgmma_block.cuh"
 
@@ -11,14 +12,14 @@ namespace {
 // Meanwhile the other consumer has the tensor cores.
 class Fp8Consumer {
  public:
-  __device__ Fp8Consumer(const Problem& problem, const TensorMaps&, Shared& shared)
-      : problem_(problem), shared_(shared), ring_(problem, shared) {}
+  __device__ Fp8Consumer(const Problem& problem, const TensorMaps& maps, Shared& shared)
+      : problem_(problem), ring_(problem, shared), stores_(problem, maps, shared, warp_) {}
 
   __device__ void run() {
     for (;;) {
       ring_.wait_until_full();
       Tile tile = ring_.tile();
-      if (tile.rows == 0) return;
+      if (tile.rows == 0) return stores_.finish();
       Fp8Sums sums = {};
       if (tile.rows <= warp_ / 4 * kChunkLines || tile.steps == 0) {
         ring_.skip(max(tile.steps, 1));
@@ -28,7 +29,7 @@ class Fp8Consumer {
         multiply<1>(tile.steps, sums);
       }
       if (int first_row = warp_ * kStripRows; first_row < tile.rows)
-        Fp8Epilogue(problem_, tile, first_row, shared_.fp8.staging[warp_]).finish(sums);
+        Fp8Epilogue(problem_, tile, first_row, stores_).finish(sums);
     }
   }
 
@@ -46,12 +47,12 @@ class Fp8Consumer {
       uint32_t right = shared_address(ring_.chunk(problem_.row_chunks));
 #pragma unroll
       for (int half = 0; half < kTileHalves; ++half, right += kHalfChunks * kChunkBytes) {
-        pin<kHalfChunks>(product);
+        pin<kFp8Block>(product);
         begin_wgmma_group();
-        wgmma_fp8_step<kHalfChunks>(product, left, right);
+        wgmma_fp8_step<kFp8Block>(product, left, right);
         end_wgmma_group();
         wait_for_wgmma_groups<0>();
-        pin<kHalfChunks>(product);
+        pin<kFp8Block>(product);
         if (half == kTileHalves - 1) {
           __syncwarp();  // All lanes have read the scales.
           Ring::release(ring_.is_empty());
@@ -65,9 +66,9 @@ class Fp8Consumer {
   }
 
   const Problem& problem_;
-  Shared& shared_;
   Ring ring_;
   int warp_ = __shfl_sync(kAllLanes, warp_id(), 0);
+  TmaStores<MatmulResult::kOutputs> stores_;
 };
 
 __global__ void __launch_bounds__(kBlockThreads, 1)

@@ -1,4 +1,5 @@
 // The grouped matmul of 16-bit floats for Hopper: its consumers. wgmma_block.cuh has the rest.
+#include "mma/tma_stores.cuh"
 #include "mma/wgmma.cuh"
 #include "mma/wgmma_block.cuh"
 
@@ -10,7 +11,10 @@ template <class Element, MatmulResult kResult>
 class Consumer {
  public:
   __device__ Consumer(const Problem& problem, const TensorMaps& maps, Shared& shared)
-      : problem_(problem), maps_(maps), shared_(shared), ring_(problem, shared) {}
+      : problem_(problem),
+        shared_(shared),
+        ring_(problem, shared),
+        stores_(problem, maps, shared, warp_) {}
 
   __device__ void run() {
     OwnEpilogue epilogue(problem_, *this);
@@ -19,7 +23,7 @@ class Consumer {
       Tile tile = ring_.tile();
       bool has_rows = tile.rows > row_chunk() * kChunkLines;
       typename OwnEpilogue::Sums sums = {};
-      pin<kMostColumnChunks>(sums);
+      pin<kMostColumnChunks * kChunkColumns>(sums);
       if (has_rows && tile.steps > 0) {
         if (tile.chunks == 4) {
           multiply<4>(tile, sums, epilogue);
@@ -40,26 +44,11 @@ class Consumer {
       if (!has_rows) tile.chunks = 0;
       epilogue.take(sums, tile, warp_ * kStripRows, 0);
     }
-    // Shared memory must outlive the stores that read it.
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+    stores_.finish();
   }
 
   __device__ void store(const Corner& corner, const Strip<Element>& strip) {
-    char* staging = shared_.staging[warp_][buffer_];
-    buffer_ = (buffer_ + 1) % kStagingBuffers;
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kStagingBuffers - 1>{});
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kStripPairs; i += 4) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       matrix_address(staging, i)),
-                   "r"(strip.pairs[i]), "r"(strip.pairs[i + 1]), "r"(strip.pairs[i + 2]),
-                   "r"(strip.pairs[i + 3])
-                   : "memory");
-    }
-    ptx::fence_proxy_async(ptx::space_shared);
-    __syncwarp();
-    maps_.store<kResult == MatmulResult::kWeights>(corner, staging);
+    stores_.store(corner, strip);
   }
 
   __device__ void load_hidden(const Corner&, int projections, Strip<Element> (&strips)[2]) {
@@ -99,15 +88,11 @@ class Consumer {
     __syncwarp();
   }
 
-  // What this lane passes to ldmatrix or stmatrix for four pairs of a strip.
-  __device__ static uint32_t matrix_address(const char* strip, int first_pair) {
-    return shared_address(strip) + swizzled(lane_id() % 16, first_pair / 2 + lane_id() / 16);
-  }
-
   // While a step is multiplied, the warp does a piece of the last tile's epilogue. Narrow tiles do
   // without, since their time goes to their loads.
   template <int kChunks>
   __device__ void multiply(const Tile& tile, float* sums, OwnEpilogue& epilogue) {
+    constexpr int kColumns = kChunks * kChunkColumns;
     uint64_t* last_stage = nullptr;
     // The consumers take turns with their pieces where the tile has steps enough, so that one of
     // them keeps the tensor cores busy.
@@ -121,33 +106,32 @@ class Consumer {
       if (problem_.row_tokens) ptx::fence_proxy_async(ptx::space_shared);
       uint32_t left = shared_address(ring_.chunk(row_chunk()));
       uint32_t right = shared_address(ring_.chunk(problem_.row_chunks));
-      pin<kChunks>(sums);
+      pin<kColumns>(sums);
       begin_wgmma_group();
 #pragma unroll
       for (int i = 0; i < kDepth<Element> / kWgmmaDepth; ++i) {
-        wgmma<Element, kIsLeftKMajor<kResult>, kIsRightKMajor<kResult>, kChunks>(
+        wgmma<Element, kIsLeftKMajor<kResult>, kIsRightKMajor<kResult>, kColumns>(
             sums, wgmma_operand<kIsLeftKMajor<kResult>>(left, i),
             wgmma_operand<kIsRightKMajor<kResult>>(right, i));
       }
       end_wgmma_group();
       // This step stays in flight, so only the stage before it is free.
       wait_for_wgmma_groups<1>();
-      pin<kChunks>(sums);
+      pin<kColumns>(sums);
       if (step > 0) Ring::release(last_stage);
       last_stage = ring_.is_empty();
       if (kChunks >= 3 && (step & period - 1) == turn && epilogue.has_pieces()) epilogue.do_piece();
     }
     wait_for_wgmma_groups<0>();
-    pin<kChunks>(sums);
+    pin<kColumns>(sums);
     Ring::release(last_stage);
   }
 
   const Problem& problem_;
-  const TensorMaps& maps_;
   Shared& shared_;
   Ring ring_;
   int warp_ = __shfl_sync(kAllLanes, warp_id(), 0);
-  unsigned buffer_ = 0;
+  TmaStores<kResult> stores_;
 };
 
 template <class Element, MatmulResult kResult>

@@ -41,7 +41,8 @@ struct Shared {
   float row_scales[kMostStages][kChunkLines];
   float chunk_scales[kMostStages][kMostColumnChunks];
   uint64_t is_claimed[kMostStages];  // The stage is empty, and the weights' warp has begun on it.
-  uint64_t is_full[kMostStages];
+  uint64_t has_weights[kMostStages];
+  uint64_t has_rows[kMostStages];
   uint64_t is_empty[kMostStages];
   SmallTile tiles[kMostStages];  // A tile comes with its first stage.
   Run runs[kMostRuns];
@@ -62,7 +63,8 @@ struct Place {
   __device__ uint32_t chunk(int index) const { return line(both.run_rows) + index * kChunkBytes; }
 
   __device__ void wait_until_claimed() const { wait(shared.is_claimed, parity); }
-  __device__ void wait_until_full() const { wait(shared.is_full, parity); }
+  __device__ void wait_for_weights() const { wait(shared.has_weights, parity); }
+  __device__ void wait_for_rows() const { wait(shared.has_rows, parity); }
   __device__ void wait_until_empty() const { wait(shared.is_empty, parity ^ 1); }
   __device__ void advance() {
     if (++stage == both.stages) stage = 0, parity ^= 1;
@@ -117,53 +119,61 @@ template <class Element>
 MOE_INLINE void load_weights(Place place, int runs, int ticket) {
   const SmallMatmuls& both = place.both;
   Shared& shared = place.shared;
+  // Nothing reads the weights again, so they should push nothing else out of the L2 cache.
   uint64_t policy = EvictFirst::policy();
-  if (both.tune & 1) asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  Place oldest = place;
+  int in_flight = 0;
   for (;;) {
-    SmallTile tile = find_tile(both, shared, runs, __shfl_sync(kAllLanes, ticket, 0));
+    int number = __shfl_sync(kAllLanes, ticket, 0);
+    SmallTile tile = find_tile(both, shared, runs, number);
+    // Among the last tiles, a block whose ring is full leaves the next to one that can start on it.
+    bool draws_early =
+        number + 2 * gridDim.x < runs * (both.up.tiles_across + both.down.tiles_across);
+    if (draws_early) ticket = draw_ticket(both);
     const SmallMatmul& matmul = tile.matmul(both);
     if (is_elected()) shared.tiles[place.stage] = tile;
     int shift = matmul.projections - 1, chunks = tile.rows ? matmul.chunks : 0;
     auto column_of = [&](int chunk) { return tile.column + (chunk >> shift) * kChunkColumns; };
     const float* scales = nullptr;
-    if (kIsFp8<Element> && lane_id() < chunks && column_of(lane_id()) < matmul.output_width) {
-      int64_t block = tile.group * ceil_div<unsigned>(matmul.output_width, kFp8Block) +
-                      column_of(lane_id()) / kFp8Block;
+    if constexpr (kIsFp8<Element>) {
+      int blocks = ceil_div<unsigned>(matmul.output_width, kFp8Block);
+      int64_t block = tile.group * blocks + min(column_of(lane_id()) / kFp8Block, blocks - 1);
       scales = matmul.weight_scales[lane_id() & shift] + block * matmul.steps;
     }
 #pragma unroll 1
-    for (int step = 0; step < matmul.steps; ++step) {
-      uint64_t* is_full = &shared.is_full[place.stage];
-      if (is_elected()) {
-        ptx::mbarrier_arrive(&shared.is_claimed[place.stage]);
-        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, is_full,
-                                       chunks * kChunkBytes);
-      }
-#pragma unroll 1
-      for (int chunk = 0; chunk < chunks; ++chunk) {
-        int column = column_of(chunk), depth = step * kDepth<Element>;
-        if (!is_elected()) continue;
-        // Nothing reads the weights again, so they should push nothing else out of the L2 cache.
-        asm volatile(
-            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
-            "hint"
-            " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(place.chunk(chunk)),
-            "l"(&matmul.weights[chunk & shift]), "r"(kIsFp8<Element> ? depth : column),
-            "r"(kIsFp8<Element> ? column : depth), "r"(tile.group), "r"(shared_address(is_full)),
-            "l"(policy)
-            : "memory");
-      }
+    for (int step = 0, steps = matmul.steps; step < steps; ++step) {
+      uint64_t* has_weights = &shared.has_weights[place.stage];
       if constexpr (kIsFp8<Element>) {
         if (lane_id() < chunks)
-          copy_scale(&shared.chunk_scales[place.stage][lane_id()], scales, step);
-        arrive_after_copies(is_full);
+          copy_scale(&shared.chunk_scales[place.stage][lane_id()], scales + step);
+        arrive_after_copies(has_weights);
+      }
+      if (is_elected()) {
+        ptx::mbarrier_arrive(&shared.is_claimed[place.stage]);
+        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                       has_weights, chunks * kChunkBytes);
+#pragma unroll
+        for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
+          if (chunk >= chunks) break;
+          int column = column_of(chunk), depth = step * kDepth<Element>;
+          asm volatile(
+              "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::"
+              "cache_hint"
+              " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(place.chunk(chunk)),
+              "l"(&matmul.weights[chunk & shift]), "r"(kIsFp8<Element> ? depth : column),
+              "r"(kIsFp8<Element> ? column : depth), "r"(tile.group),
+              "r"(shared_address(has_weights)), "l"(policy)
+              : "memory");
+        }
       }
       if (tile.rows == 0) return;
       place.advance();
-      // A block whose ring is full leaves the next tile to one that can start on it.
+#pragma unroll 1
+      for (++in_flight; in_flight >= matmul.most_in_flight; --in_flight, oldest.advance())
+        oldest.wait_for_weights();
       place.wait_until_empty();
     }
-    ticket = draw_ticket(both);
+    if (!draws_early) ticket = draw_ticket(both);
   }
 }
 
@@ -175,7 +185,7 @@ MOE_INLINE void load_rows(Place place) {
   for (;;) {
     place.wait_until_claimed();
     SmallTile tile = shared.tiles[place.stage];
-    if (tile.rows == 0) return arrive_after_copies(&shared.is_full[place.stage]);
+    if (tile.rows == 0) return;
     const SmallMatmul& matmul = tile.matmul(both);
     int sources[2];  // The input's rows for this lane's two lines.
 #pragma unroll
@@ -183,63 +193,86 @@ MOE_INLINE void load_rows(Place place) {
       int row = tile.row + min(32 * i + lane_id(), tile.rows - 1);
       sources[i] = tile.is_down ? row : both.row_tokens[row];
     }
+    // Eight lanes copy a line.
+    int piece = lane_id() % 8, row_bytes = matmul.input_row_bytes;
+    auto piece_of = [&](int line) {
+      int64_t source = __shfl_sync(kAllLanes, line < 32 ? sources[0] : sources[1], line);
+      return matmul.inputs + source * row_bytes + piece * 16;
+    };
+    const char* first_piece = piece_of(lane_id() / 8);
+    const float* scales[] = {matmul.input_scales + sources[0] * matmul.steps,
+                             matmul.input_scales + sources[1] * matmul.steps};
     if (tile.is_down)
       spin_until(
           0, [&] { return are_tiles_stored(both.stored_tiles[tile.run], both.up.tiles_across); });
     __syncwarp();
 #pragma unroll 1
-    for (int step = 0; step < matmul.steps; ++step, place.advance()) {
+    for (int step = 0, offset = 0; offset < row_bytes;
+         ++step, offset += kSwizzleBytes, place.advance()) {
       place.wait_until_claimed();
-      int piece = lane_id() % 8, offset = step * kSwizzleBytes + piece * 16;
+      auto copy = [&](int line, const char* from) {
+        asm volatile(
+            "{ .reg .pred is_zero; setp.ge.s32 is_zero, %2, %3;"
+            "cp.async.cg.shared.global [%0], [%1], 16, is_zero; }" ::"r"(place.line(0) +
+                                                                         swizzled(line, piece)),
+            "l"(from + offset), "r"(offset + piece * 16), "r"(row_bytes)
+            : "memory");
+      };
+      copy(lane_id() / 8, first_piece);
 #pragma unroll 1
-      for (int first = 0; first < tile.rows; first += 4) {
-        int line = first + lane_id() / 8;
-        int64_t source = __shfl_sync(kAllLanes, first < 32 ? sources[0] : sources[1], line);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place.line(0) +
-                                                                           swizzled(line, piece)),
-                     "l"(matmul.inputs + source * matmul.input_row_bytes + offset),
-                     "r"(offset < matmul.input_row_bytes ? 16 : 0)
-                     : "memory");
-      }
+      for (int first = 4; first < tile.rows; first += 4)
+        copy(first + lane_id() / 8, piece_of(first + lane_id() / 8));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (int line = 32 * i + lane_id(); kIsFp8<Element> && line < tile.rows)
-          copy_scale(&shared.row_scales[place.stage][line],
-                     matmul.input_scales + sources[i] * matmul.steps, step);
+          copy_scale(&shared.row_scales[place.stage][line], scales[i] + step);
       }
-      arrive_after_copies(&shared.is_full[place.stage]);
+      arrive_after_copies(&shared.has_rows[place.stage]);
     }
   }
 }
 
-// Adds a stage to the sums of a chunk of columns, which are wgmma's rows.
-template <class Element>
-MOE_INLINE void multiply_stage(const Place& place, int chunk, float (&sums)[kStripSums]) {
+// Adds a stage to the sums of `kRows` rows and a chunk of columns, which wgmma has transposed.
+template <class Element, int kRows>
+MOE_INLINE void multiply_stage(const Place& place, int chunk, float* sums) {
   // wgmma reads through the async proxy, and cp.async has written through the generic one.
   ptx::fence_proxy_async(ptx::space_shared);
-  float product[kStripSums] = {};
+  float product[kRows / 2] = {};
   float* result = kIsFp8<Element> ? product : sums;
-  pin<1>(result);
+  pin<kRows>(result);
   begin_wgmma_group();
   if constexpr (kIsFp8<Element>) {
-    wgmma_fp8_step<1>(result, place.chunk(chunk), place.line(0));
+    wgmma_fp8_step<kRows>(result, place.chunk(chunk), place.line(0));
   } else {
 #pragma unroll
     for (int i = 0; i < kDepth<Element> / kWgmmaDepth; ++i) {
-      wgmma<Element, false, true, 1>(result, wgmma_operand<false>(place.chunk(chunk), i),
-                                     wgmma_operand<true>(place.line(0), i));
+      wgmma<Element, false, true, kRows>(result, wgmma_operand<false>(place.chunk(chunk), i),
+                                         wgmma_operand<true>(place.line(0), i));
     }
   }
   end_wgmma_group();
   wait_for_wgmma_groups<0>();
-  pin<1>(result);
+  pin<kRows>(result);
   if constexpr (kIsFp8<Element>) {
     float of_chunk = place.shared.chunk_scales[place.stage][chunk];
 #pragma unroll
-    for (int i = 0; i < kStripSums; ++i) {
+    for (int i = 0; i < kRows / 2; ++i) {
       float of_row = place.shared.row_scales[place.stage][column_of_pair(i / 2) + i % 2];
       sums[i] = fmaf(of_row * of_chunk, product[i], sums[i]);
     }
+  }
+}
+
+template <class Element, int kRows>
+MOE_INLINE void multiply_tile(Place& place, const SmallMatmul& matmul, int chunk, float* sums) {
+  bool has_chunk = chunk < matmul.chunks;
+#pragma unroll 1
+  for (int steps = matmul.steps; steps > 0; --steps, place.advance()) {
+    place.wait_for_weights();
+    place.wait_for_rows();
+    if (has_chunk) multiply_stage<Element, kRows>(place, chunk, sums);
+    __syncwarp();  // All lanes have read the tile and the scales.
+    if (is_elected()) ptx::mbarrier_arrive(&place.shared.is_empty[place.stage]);
   }
 }
 
@@ -248,18 +281,16 @@ MOE_INLINE void consume(Place place, int warp) {
   const SmallMatmuls& both = place.both;
   Shared& shared = place.shared;
   for (;;) {
-    place.wait_until_full();
+    place.wait_until_claimed();
     SmallTile tile = shared.tiles[place.stage];
     if (tile.rows == 0) return;
     const SmallMatmul& matmul = tile.matmul(both);
     SmallEpilogue epilogue(both, tile, warp);
     float sums[kStripSums] = {};
-#pragma unroll 1
-    for (int step = 0; step < matmul.steps; ++step, place.advance()) {
-      place.wait_until_full();
-      if (warp / 4 < matmul.chunks) multiply_stage<Element>(place, warp / 4, sums);
-      __syncwarp();  // All lanes have read the tile and the scales.
-      if (is_elected()) ptx::mbarrier_arrive(&shared.is_empty[place.stage]);
+    if (tile.rows <= 16) {
+      multiply_tile<Element, 16>(place, matmul, warp / 4, sums);
+    } else {
+      multiply_tile<Element, kChunkLines>(place, matmul, warp / 4, sums);
     }
     epilogue.finish(sums, shared.staging);
     if (!tile.is_down && threadIdx.x == 0) count_stored_tile(both.stored_tiles[tile.run]);
@@ -274,7 +305,8 @@ __global__ void __launch_bounds__(kSmallThreads, 1)
   int warp = __shfl_sync(kAllLanes, warp_id(), 0);
   if (threadIdx.x < kMostStages) {
     ptx::mbarrier_init(&shared.is_claimed[threadIdx.x], 1);
-    ptx::mbarrier_init(&shared.is_full[threadIdx.x], 1 + 32 * (1 + kIsFp8<Element>));
+    ptx::mbarrier_init(&shared.has_weights[threadIdx.x], 1 + 32 * kIsFp8<Element>);
+    ptx::mbarrier_init(&shared.has_rows[threadIdx.x], 32);
     ptx::mbarrier_init(&shared.is_empty[threadIdx.x], int(kSmallConsumerWarps));
     ptx::fence_proxy_async(ptx::space_shared);
   }
@@ -332,8 +364,6 @@ SmallMatmul describe(const GroupedMatmul& matmul, int sms) {
   while (own.tile_columns > narrowest &&
          used_groups * ceil_div(own.output_width, own.tile_columns) < 0.6 * sms)
     own.tile_columns /= 2;
-  own.tile_columns =
-      std::max(narrowest, tune(matmul.activated ? "TUNE_UP" : "TUNE_DOWN", own.tile_columns));
   own.chunks = matmul.projections * own.tile_columns / kChunkColumns;
   own.tiles_across = ceil_div(own.output_width, own.tile_columns);
   return own;
@@ -363,7 +393,9 @@ void launch_in_one_kernel(const ForwardPass& pass, cudaStream_t stream) {
   both.stages = std::min(kRingBytes / both.stage_bytes, kMostStages);
   both.tile_counter = pass.counters;
   both.stored_tiles = pass.counters + 1;
-  both.tune = tune("TUNE_PREFETCH", 0);
+  for (SmallMatmul* own : {&both.up, &both.down})
+    own->most_in_flight =
+        std::min(tune(own == &both.up ? "TUNE_UP" : "TUNE_DOWN", 12) / own->chunks, both.stages);
   auto kernel = up.input_scales ? preloaded<wgmma_small_matmuls<Fp8>, KernelKind::kHopperOnly>
                 : up.type == FloatType::kFloat16
                     ? preloaded<wgmma_small_matmuls<__half>, KernelKind::kHopperOnly>

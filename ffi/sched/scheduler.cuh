@@ -95,7 +95,7 @@ class Scheduler {
       inject_delay(comm_.self(), DelayPoint::kBeforeBarrier);
       bool only_read = phase == phases_.count - 1 && phase != phases_.last_writing;
       barrier_arrive(comm_, phase, item, is_global(phase), only_read);
-      comm_.draw_ticket();
+      if (threadIdx.x == kThreads - 1) comm_.draw_ticket();
       __syncthreads();
     }
     if (was_healthy) {

@@ -215,7 +215,6 @@ MOE_KERNEL combine_rows(MOE_PARAM Call call, MOE_PARAM Combine combine,
     if (combiner.is_per_rank())
       sums.terms ? combiner.send_own_sums(messages) : combiner.send_rows(messages);
     if (!combiner.wait_for_headers(messages)) return;
-    comm.draw_ticket_early();
     if (!combiner.is_per_rank()) {
       inject_delay(comm.self(), DelayPoint::kBeforeSignal);
       combiner.send_requested_sums(messages);

@@ -104,7 +104,6 @@ MOE_INLINE void dispatch_item(Comm& comm, const Router& router, const Dispatch& 
                      [&](const Messages& messages) { send_tokens(comm, router, messages); });
   if (!has_routed && !router.route_all(comm)) return;
   has_routed = true;
-  comm.draw_ticket_early();
   router.write_route(item);
   bool ok = true;
   Messages::for_each(dispatch, item, [&](const Messages& messages) {

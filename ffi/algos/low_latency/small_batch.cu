@@ -67,7 +67,7 @@ MOE_KERNEL dispatch_small_batch(MOE_PARAM Call call, MOE_PARAM SmallDispatch sma
       }
       dispatch_item<kWords>(comm, router, dispatch, item, has_routed);
     } else if (item == 0) {
-      place_run(small.preparation.sort, 0, 1, static_cast<int*>(memory));
+      place_run(small.preparation.sort, 0, 1, memory);
     }
   };
   scheduler.run(work, [&] {
