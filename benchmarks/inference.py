@@ -46,6 +46,13 @@ def draw_array(seed: int, name: str, shape: tuple[int, ...], dtype: Any) -> Arra
     return (values / shape[0] ** 0.5 if name == "router" else values).astype(dtype)
 
 
+def draw_arrays(likes: Any, seed: int = 0) -> Arrays:
+    return {
+        name: draw_array(16 * seed + place, name, like.shape, like.dtype)
+        for place, (name, like) in enumerate(likes.items())
+    }
+
+
 def chain(layer: moe.Layer, calls: int, stack: list[Arrays], x: Array) -> tuple[Array, Array]:
     """Also returns how many experts the calls read, which the timed program leaves out."""
     loads = []
@@ -88,13 +95,7 @@ class Model:
         return [jax.jit(each).lower([self.likes] * LAYERS, x).compile() for each in functions]
 
     def draw(self) -> list[Arrays]:
-        return [
-            {
-                name: draw_array(8 * index + place, name, like.shape, like.dtype)
-                for place, (name, like) in enumerate(self.likes.items())
-            }
-            for index in range(LAYERS)
-        ]
+        return [draw_arrays(self.likes, seed) for seed in range(LAYERS)]
 
 
 def compare(models: Sequence[Model], copy_rate: float) -> Iterator[Figures]:

@@ -1,6 +1,7 @@
 """Times the Flax layer, forwards and backwards in bfloat16, and prints a JSON line for each case.
 
 `one_rank`: the whole layer on one GPU, beside PyTorch's grouped matmuls alone.
+`adapters`: the same with LoRA, beside a step that trains all weights.
 `ranks`: the layer on real routings, on all GPUs of the host or as 8 ranks on its only one.
 `balance`: `Group.balance` by itself, on the same ranks.
 """
@@ -21,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from inference import draw_arrays
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -101,6 +103,41 @@ def one_rank(routing: str | None) -> Iterator[Figures]:
             yield {"routing": task} | figures(
                 name, matmuls, jnp.asarray(choosing(ids)), np.eye(*size)
             )
+
+
+def adapters(_: str | None) -> Iterator[Figures]:
+    """Memory is XLA's figure for temporaries and results, which include the gradients."""
+    ep = moe.Group(Mesh(np.array(jax.devices()[:1]), ("ep",)), "ep")
+    shape, lora = expert_matmul.SHAPES["qwen3-30b-a3b"], moe.LoRA(16)
+    ways: dict[str, dict[str, Any]] = {
+        "all weights": {},
+        "adapters": {"lora": lora},
+        "adapters over fp8": {"lora": lora, "quantization": "fp8"},
+    }
+    x = expert_matmul.draw(0, (TOKENS, shape.hidden))
+
+    def prepare(experts: int, options: dict[str, Any]) -> tuple[Any, ...]:
+        sizes = {"num_experts": experts, "top_k": shape.top_k, "param_dtype": jnp.bfloat16}
+        layer = moe.Layer(ep, shape.hidden, shape.intermediate, **sizes, **options)
+
+        def both_passes(params: Any, state: Any, x: Array) -> Any:
+            y, pull_back = jax.vjp(lambda params, x: layer(params, state, x)[0], params, x)
+            return y, pull_back(x)
+
+        arrays = [draw_arrays(likes) for likes in jax.eval_shape(layer.init, jax.random.key(0))]
+        return jax.jit(both_passes).lower(*arrays, x).compile(), *arrays, x
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        jobs = {
+            n: [pool.submit(prepare, n, way) for way in ways.values()] for n in (shape.experts, 128)
+        }
+    for experts, own in jobs.items():
+        runs = [job.result() for job in own]
+        times = expert_matmul.seconds_per_call(*(expert_matmul.in_jax(*run) for run in runs))
+        for way, (program, *_arguments), seconds in zip(ways, runs, times, strict=True):
+            memory = program.memory_analysis()
+            mib = (memory.temp_size_in_bytes + memory.output_size_in_bytes) >> 20
+            yield {"experts": experts, "trained": way, "ms": round(seconds * 1e3, 3), "mib": mib}
 
 
 def choosing(ids: np.ndarray) -> np.ndarray:
@@ -250,8 +287,8 @@ def rows_by_rank(ids: np.ndarray, ranks: int) -> np.ndarray:
 
 
 def main() -> None:
-    # The first two start processes of their own, which need the memory that the last one takes.
-    parts = {"balance": balance, "ranks": ranks, "one_rank": one_rank}
+    # The first two start processes of their own, which need the memory that the others take.
+    parts = {"balance": balance, "ranks": ranks, "one_rank": one_rank, "adapters": adapters}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routing", help="an .npz file of ids below 64, [layers, tokens, choices]")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -65,6 +65,8 @@ enum class MatmulRole : int32_t {
   kWeightScales,
   kInputScales,
   kActivatedScales,
+  kNarrow,
+  kAdapters,
 };
 // Which matmul kernels run. Tests ask for those of other GPUs, and for the 99 KiB of shared memory
 // that the smallest of them have.

@@ -80,6 +80,16 @@ struct GroupedMatmul {
   Activation activation;
   char* activated;  // [rows, output_width]
 
+  // A low-rank adapter may add to outputs or inputs, before all that is said above and below:
+  //
+  //     outputs[p] += narrow @ adapters[p]     inputs += narrow @ adapters[0].T
+  //
+  // Such a call is neither beside an exchange nor in fp8.
+  char* narrow;  // [rows, adapter_width]
+  // [groups, adapter_width, output_width], or else [groups, input_width, adapter_width]
+  char* adapters[kMostProjections];
+  int adapter_width;
+
   // With scales, the weights are e4m3 codes, and outputs are computed. Each block of kFp8Block
   // squared has a scale, and those lie as the weights do.
   //

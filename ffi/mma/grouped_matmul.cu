@@ -110,7 +110,14 @@ Problem describe(const GroupedMatmul& matmul) {
   // Codes are stored in pairs, as if they were 16-bit floats.
   problem.arrays[kActivated] =
       rows_of(matmul.activated, matmul.output_width / (matmul.activated_scales ? 2 : 1));
+  problem.arrays[kNarrow] = rows_of(matmul.narrow, matmul.adapter_width);
+  problem.adapter_steps = ceil_div(matmul.adapter_width, step_depth(matmul));
   for (int i = 0; i < kMostProjections; ++i) {
+    problem.arrays[kAdapters + i] = matmul.result == MatmulResult::kOutputs
+                                        ? Matrices{matmul.adapters[i], matmul.groups(),
+                                                   matmul.adapter_width, matmul.output_width}
+                                        : Matrices{matmul.adapters[i], matmul.groups(),
+                                                   matmul.input_width, matmul.adapter_width};
     problem.biases[i] = matmul.biases[i];
     problem.weight_scales[i] = matmul.weight_scales[i];
     problem.arrays[kOutputs + i] =

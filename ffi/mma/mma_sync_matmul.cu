@@ -75,9 +75,10 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
   // Of the two warps that share a tensor core, one copies while the other multiplies. With only two
   // stages, a late copy would not arrive in time.
   int copying_turn = warp >= 4 && problem.stages > 2;
+  int steps = tile.steps + (kWidensWeights ? 0 : adapter_steps<kResult>(problem, tile));
   WarpSums sums = {};
   // The first rounds only copy.
-  for (int step = 1 - problem.stages, copied_stage = 0; step < tile.steps; ++step) {
+  for (int step = 1 - problem.stages, copied_stage = 0; step < steps; ++step) {
     if (step >= 0) {
       wait_for_copies(problem.stages - 2);
       __syncthreads();  // All have this step's operands, and are done with those of the last.
@@ -95,6 +96,10 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
         } else {
           copier.copy_right(copied, shared_address(right), problem.gathers_right);
         }
+      } else if (kResult != MatmulResult::kWeights && !kWidensWeights && ahead < steps) {
+        copier.copy_adapter({problem, tile, ahead - tile.steps},
+                            shared_address(chunk_in(copied_stage, 0)),
+                            shared_address(chunk_in(copied_stage, problem.row_chunks)));
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
     };

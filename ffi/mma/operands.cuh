@@ -88,6 +88,31 @@ struct Step {
   }
 };
 
+// A further step of a tile of outputs or inputs, which adds its adapter's product.
+template <class Element, MatmulResult kResult>
+struct AdapterStep {
+  const Problem& problem;
+  const Tile& tile;
+  int step;
+
+  __device__ Corner left(int chunk) const {
+    return {kNarrow, 0, tile.row + chunk * kChunkLines, step * kDepth<Element>, tile.group_end};
+  }
+
+  __device__ Corner right(int chunk) const {
+    int depth = step * kDepth<Element>, height = problem.arrays[kAdapters].height;
+    if (kResult == MatmulResult::kInputs)
+      return {kAdapters, tile.group, tile.column + chunk * kChunkColumns, depth, height};
+    ColumnChunk own(tile, chunk, problem.projections);
+    return {kAdapters + own.projection, tile.group, depth, own.column, height};
+  }
+};
+
+template <MatmulResult kResult>
+MOE_INLINE int adapter_steps(const Problem& problem, const Tile& tile) {
+  return kResult != MatmulResult::kWeights && tile.steps > 0 ? problem.adapter_steps : 0;
+}
+
 // Has the compiler compute `value` here: neither again at each use, which would delay a warp that
 // copies, nor once before a loop, which would take a register throughout.
 MOE_INLINE int opaque(int value) {
@@ -151,14 +176,23 @@ class Copier {
     }
   }
 
+  // It goes a chunk at a time, so that this rare step takes no registers from the others.
+  __device__ void copy_adapter(const AdapterStep<Element, kResult>& step, uint32_t left,
+                               uint32_t right) const {
+#pragma unroll 1
+    for (int chunk = 0; chunk < tile_.row_chunks(); ++chunk)
+      copy_chunk<true>(left + chunk * kChunkBytes, step.left(chunk));
+#pragma unroll 1
+    for (int chunk = 0; chunk < tile_.chunks; ++chunk)
+      copy_chunk<kIsRightKMajor<kResult>>(right + chunk * kChunkBytes, step.right(chunk));
+  }
+
   __device__ void copy_right(const OwnStep& step, uint32_t to, bool gathers) const {
     if constexpr (kIsRightKMajor<kResult> || kIsFp8<Element>) {
 #pragma unroll
       for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
         if (chunk >= tile_.chunks) break;
-        Corner corner = step.right(chunk);
-        corner.row = opaque(corner.row);  // There are no registers to keep these addresses in.
-        copy<true, 1>(to + chunk * kChunkBytes, 0, 1, corner, rows_of<true>(corner, false, 0));
+        copy_chunk<true>(to + chunk * kChunkBytes, step.right(chunk));
       }
     } else {
       Rows rows = rows_of<false>(step.right(0), kGivesWeights && gathers, part_);
@@ -212,6 +246,12 @@ class Copier {
       rows.of_pass[pass] = row < unsigned(corner.end_row) ? int(row) : -1;
     }
     return rows;
+  }
+
+  template <bool kIsKMajor>
+  __device__ void copy_chunk(uint32_t to, Corner corner) const {
+    corner.row = opaque(corner.row);  // There are no registers to keep these addresses in.
+    copy<kIsKMajor, 1>(to, 0, 1, corner, rows_of<kIsKMajor>(corner, false, 0));
   }
 
   // Copies `chunks` chunks of the same rows and consecutive columns, to places `stride` apart.

@@ -28,12 +28,15 @@ constexpr int kMembersPerLaunch = 2;
 // A brief block takes no further tile after this time, and so frees its SM.
 constexpr int kBriefNs = 100'000;
 
-// Indices of Problem::arrays. A projection's number is added to all but kInputs and kActivated.
+// Indices of Problem::arrays. A projection's number is added to all but kInputs, kNarrow and
+// kActivated.
 enum Slot : int {
   kInputs,
   kOutputs,
   kWeights = kOutputs + kMostProjections,  // The projections of one member, and then of the next.
-  kActivated = kWeights + kMembersPerLaunch * kMostProjections,
+  kAdapters = kWeights + kMembersPerLaunch * kMostProjections,
+  kNarrow = kAdapters + kMostProjections,
+  kActivated,
   kHidden,
   kHiddenGradients = kHidden + kMostProjections,
   kSlots = kHiddenGradients + kMostProjections,
@@ -77,6 +80,7 @@ struct Problem {
   const float* input_scales;
   float* activated_scales;
 
+  int adapter_steps;  // They follow those of a tile that has any.
   int row_chunks;     // The height of a whole tile.
   int column_chunks;  // Its width, over all projections.
   int result_chunks;  // The width of the result, over all projections.

@@ -86,10 +86,10 @@ class TensorMaps {
     return {corner.column, corner.row + box_rows - window, window};
   }
 
-  static bool holds_weights(int slot) { return slot >= kWeights && slot < kActivated; }
+  static bool holds_weights(int slot) { return slot >= kWeights && slot < kNarrow; }
 
   static bool is_stored(int slot, MatmulResult result) {
-    if (slot >= kActivated) return slot == kActivated || slot >= kHiddenGradients;
+    if (slot >= kAdapters) return slot == kActivated || slot >= kHiddenGradients;
     if (holds_weights(slot)) return result == MatmulResult::kWeights;
     return result == (slot == kInputs ? MatmulResult::kInputs : MatmulResult::kOutputs);
   }

@@ -11,8 +11,8 @@
 
 namespace moe::mma {
 
-// A tile's stages are its steps, and then the epilogue's hidden values for each chunk of columns.
-// A tile with no steps has one stage with nothing in it.
+// A tile's stages are its steps, its adapter's, and then the epilogue's hidden values for each
+// chunk of columns. A tile with no steps has one stage with nothing in it.
 template <class Element, MatmulResult kResult>
 class Producer {
  public:
@@ -44,6 +44,7 @@ class Producer {
       } else {
         load_steps<false, false>(tile);
       }
+      if (!kIsFp8<Element>) load_adapter_steps(tile);
       if (reads_hidden<kResult>(problem_)) load_hidden(tile);
     }
     hand_over(0, has_copies<Element>(problem_));
@@ -121,6 +122,20 @@ class Producer {
       }
       if (run == 0) take_ticket();
       if (run == 1) find_next_tile();
+    }
+  }
+
+  __device__ void load_adapter_steps(const Tile& tile) {
+    bool loads_left = warp_ < tile.row_chunks(), loads_right = warp_ < tile.chunks;
+#pragma unroll 1
+    for (int number = 0; number < adapter_steps<kResult>(problem_, tile); ++number) {
+      AdapterStep<Element, kResult> step{problem_, tile, number};
+      ring_.wait_until_empty();
+      if (loads_right)
+        maps_.load<true>(ring_.chunk(problem_.row_chunks + warp_), step.right(warp_),
+                         ring_.is_full());
+      if (loads_left) maps_.load<false>(ring_.chunk(warp_), step.left(warp_), ring_.is_full());
+      hand_over(loads_left + loads_right, problem_.row_tokens);
     }
   }
 

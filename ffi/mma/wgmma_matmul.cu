@@ -21,6 +21,7 @@ class Consumer {
     for (;;) {
       ring_.wait_until_full();
       Tile tile = ring_.tile();
+      tile.steps += adapter_steps<kResult>(problem_, tile);
       bool has_rows = tile.rows > row_chunk() * kChunkLines;
       typename OwnEpilogue::Sums sums = {};
       pin<kMostColumnChunks * kChunkColumns>(sums);

@@ -378,8 +378,9 @@ bool suits_one_kernel(const ForwardPass& pass) {
   int most_runs = std::min(up.groups(), up.rows) + up.rows / run_rows(up);
   int64_t most_tiles =
       most_runs * ceil_div<int64_t>(up.input_width + up.output_width, kChunkColumns);
-  return up.members.size() == 1 && up.rows <= kMostSmallChoices && most_runs <= kMostRuns &&
-         most_tiles < 1 << 19 && up.expected_rows <= kMostMeanRows * up.groups();
+  return up.members.size() == 1 && !up.narrow && !pass.down.narrow &&
+         up.rows <= kMostSmallChoices && most_runs <= kMostRuns && most_tiles < 1 << 19 &&
+         up.expected_rows <= kMostMeanRows * up.groups();
 }
 
 void launch_in_one_kernel(const ForwardPass& pass, cudaStream_t stream) {

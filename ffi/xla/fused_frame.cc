@@ -98,7 +98,8 @@ Fused describe_fused(Frame& frame, Integers formats, LendingAttributes lending,
                      MatmulAttributes matmul) {
   Fused call{};
   call.matmul = describe_matmul(frame.all_operands(), frame.all_results(), roles, places, matmul);
-  require(call.matmul.members.size() <= 2, "the matmul", "has too many members");
+  require(call.matmul.members.size() <= 2 && !call.matmul.narrow && !call.matmul.weight_scales[0],
+          "the matmul", "has arrays that a fused call cannot take");
   call.window_counts = frame.result<uint32_t>("the windows' counts", kRowWindows);
   auto exchange = FusedExchange(attributes.exchange);
   if (exchange == FusedExchange::kFetch) {

@@ -63,7 +63,14 @@ mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes
   matmul.row_weights = buffers.data<float>(Role::kRowWeights, 0, ffi::F32, {rows});
   matmul.dots =
       buffers.data<float>(Role::kDots, 0, ffi::F32, {ceil_div(input_width, kChunkColumns), rows});
+  int rank = matmul.adapter_width =
+      buffers.count(Role::kNarrow) ? dimension(buffers.at(Role::kNarrow), 1) : 0;
+  matmul.narrow = buffers.data(Role::kNarrow, 0, type, {rows, rank});
+  bool gives_outputs = matmul.result == MatmulResult::kOutputs;
   for (int i = 0; i < mma::kMostProjections; ++i) {
+    matmul.adapters[i] = buffers.data(
+        Role::kAdapters, i, type,
+        {groups, gives_outputs ? rank : input_width, gives_outputs ? output_width : rank});
     matmul.outputs[i] = buffers.data(Role::kOutputs, i, type,
                                      {gathers_outputs ? matmul.tokens : rows, output_width});
     matmul.weight_scales[i] = buffers.data<float>(Role::kWeightScales, i, ffi::F32,
@@ -88,6 +95,9 @@ bool has_fitting_arrays(const MatmulBuffers& buffers, const mma::GroupedMatmul& 
         !has(Role::kWeightScales, projections))
       return false;
   }
+  int adapters = !matmul.narrow ? 0 : matmul.result == MatmulResult::kOutputs ? projections : 1;
+  bool takes_adapters = matmul.result != MatmulResult::kWeights && !matmul.weight_scales[0];
+  if (!has(Role::kAdapters, adapters) || (adapters && !takes_adapters)) return false;
   if (matmul.output_tokens && (matmul.input_tokens || projections > 1)) return false;
   if (matmul.result == MatmulResult::kOutputs) {
     return !matmul.output_tokens && (has(Role::kBiases, 0) || has(Role::kBiases, projections)) &&

@@ -109,6 +109,8 @@ class MatmulRole(enum.IntEnum):
     WEIGHT_SCALES = 13
     INPUT_SCALES = 14
     ACTIVATED_SCALES = 15
+    NARROW = 16
+    ADAPTERS = 17
 
 
 class MatmulKernels(enum.IntEnum):

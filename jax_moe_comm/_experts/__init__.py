@@ -3,13 +3,13 @@
 `passes.py` has the forward and backward pass, in terms of the steps of `steps.py`. Those are CUDA
 kernels in `kernels.py`, and differentiable JAX in `portable.py`. The steps may also move the tokens
 between ranks, by the calls of `exchanges.py`, or hidden behind the matmuls in `fused.py`.
-`unfused.py` stands in for the passes where the kernels lack a part of the experts. `inference.py`
-is a forward pass by itself, for small batches and for fp8.
+`adapters.py` adds low-rank adapters to those passes. `inference.py` is a forward pass by itself,
+for small batches and for fp8. Where that cannot serve fp8, `unfused.py` stands in for the passes.
 """
 
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.inference import Inference, Routing, infer
-from jax_moe_comm._experts.passes import has_fused_kernels, run_experts
+from jax_moe_comm._experts.passes import can_cross, run_experts
 from jax_moe_comm._experts.steps import Settings
 
 __all__ = [
@@ -17,7 +17,7 @@ __all__ = [
     "Inference",
     "Routing",
     "Settings",
-    "has_fused_kernels",
+    "can_cross",
     "infer",
     "run_experts",
 ]

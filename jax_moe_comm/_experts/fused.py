@@ -15,7 +15,7 @@ from jax_moe_comm._base.constants import FusedExchange
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.kernels import Kernels
-from jax_moe_comm._experts.steps import Matrices, Members, Sorted, Tree
+from jax_moe_comm._experts.steps import Adapter, Matrices, Members, Sorted, Tree
 from jax_moe_comm._matmul.product import Kind
 from jax_moe_comm._plan import Team
 from jax_moe_comm._transports.cuda import fused
@@ -83,10 +83,16 @@ class Fused(Kernels):
         )[0]
 
     def project_and_send_back(
-        self, rows: Sorted, inputs: Array, matrix: Members, biases: list[Array], weights: Array
+        self,
+        rows: Sorted,
+        inputs: Array,
+        matrix: Members,
+        biases: list[Array],
+        weights: Array,
+        adapter: Adapter | None,
     ) -> Array:
         total = self.sum_and_send_back(rows, self._rows_like(matrix[0].shape[2]), weights)
-        self.project(rows, inputs, matrix, biases)
+        self.project(rows, inputs, matrix, biases, adapter=adapter)
         return total
 
     def finish(self, results: Tree) -> Tree:

@@ -9,7 +9,15 @@ import numpy as np
 
 from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS, PassRole
 from jax_moe_comm._base.constants import MatmulRole as Role
-from jax_moe_comm._experts.steps import Members, Settings, Sorted, Steps, sorted_like, weights_like
+from jax_moe_comm._experts.steps import (
+    Adapter,
+    Members,
+    Settings,
+    Sorted,
+    Steps,
+    sorted_like,
+    weights_like,
+)
 from jax_moe_comm._matmul import cuda
 from jax_moe_comm._matmul.product import Kind
 
@@ -35,6 +43,10 @@ def summing_roles(rows: Sorted, terms: Any, weights: Any) -> dict[PassRole, Any]
     }
 
 
+def _adapter_roles(adapter: Adapter | None) -> dict[Role, list[Array]]:
+    return {Role.NARROW: [adapter.narrow], Role.ADAPTERS: adapter.matrices} if adapter else {}
+
+
 @dataclasses.dataclass
 class Kernels(Steps):
     settings: Settings
@@ -51,9 +63,11 @@ class Kernels(Steps):
         weights: list[Members],
         biases: list[Array],
         keeps_hidden: bool,
+        adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array]]:
         like = self._rows_like(weights[0][0].shape[2])
         operands = {Role.INPUTS: [x], Role.INPUT_TOKENS: [rows.row_tokens], Role.BIASES: biases}
+        operands |= _adapter_roles(adapter)
         likes = {Role.ACTIVATED: [like], Role.OUTPUTS: [like] * len(weights) * keeps_hidden}
         activation = self.settings.kind._in_kernels()
         results = self._matmul("outputs", rows, weights, operands, likes, activation=activation)
@@ -66,9 +80,11 @@ class Kernels(Steps):
         weights: Members,
         biases: list[Array],
         gathered: bool = False,
+        adapter: Adapter | None = None,
     ) -> Array:
         tokens = [rows.row_tokens] * gathered
         operands = {Role.INPUTS: [inputs], Role.INPUT_TOKENS: tokens, Role.BIASES: biases}
+        operands |= _adapter_roles(adapter)
         likes = {Role.OUTPUTS: [self._rows_like(weights[0].shape[2])]}
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
 
@@ -79,7 +95,13 @@ class Kernels(Steps):
         return cuda.call_with_roles("sum_by_token", table)(like)[:, : terms.shape[1]]
 
     def differentiate(
-        self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array
+        self,
+        rows: Sorted,
+        dy: Array,
+        down: Members,
+        hidden: list[Array],
+        row_weights: Array,
+        adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array], Array]:
         width = down[0].shape[1]
         operands = {
@@ -87,6 +109,7 @@ class Kernels(Steps):
             Role.OUTPUT_TOKENS: [rows.row_tokens],
             Role.HIDDEN: hidden,
             Role.ROW_WEIGHTS: [row_weights],
+            **_adapter_roles(adapter),
         }
         likes = {
             Role.INPUTS: [self._rows_like(width)],
@@ -98,9 +121,18 @@ class Kernels(Steps):
         dots = results[Role.DOTS][0].sum(0)
         return results[Role.INPUTS][0], results[Role.HIDDEN_GRADIENTS], dots
 
-    def inputs_gradient(self, rows: Sorted, outputs: list[Array], weights: list[Members]) -> Array:
+    def inputs_gradient(
+        self,
+        rows: Sorted,
+        outputs: list[Array],
+        weights: list[Members],
+        gathered: bool = False,
+        adapter: Adapter | None = None,
+    ) -> Array:
         likes = {Role.INPUTS: [self._rows_like(weights[0][0].shape[1])]}
-        return self._matmul("inputs", rows, weights, {Role.OUTPUTS: outputs}, likes)[Role.INPUTS][0]
+        operands = {Role.OUTPUTS: outputs, Role.OUTPUT_TOKENS: [rows.row_tokens] * gathered}
+        operands |= _adapter_roles(adapter)
+        return self._matmul("inputs", rows, weights, operands, likes)[Role.INPUTS][0]
 
     def weights_gradient(
         self,

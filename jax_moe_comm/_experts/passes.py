@@ -6,13 +6,14 @@ comes from s * g, and that of `down` from s * a. So neither a nor the experts' o
 method is SonicMoE's.
 
 `arrays` holds the tokens as "x", their `[U, k]` factors as "weights", and the experts' arrays by
-name. A matrix is a list of members, and a bias has a row for each slot. With a `Crossing`, "x" has
-the rank's own T tokens and a matrix only its own experts. The passes then exchange the rest.
+name. A matrix is a list of members, and a bias or an adapter has a row for each slot. With a
+`Crossing`, "x" has the rank's own T tokens and a matrix only its own experts. The passes then
+exchange the rest.
 """
 
 import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +22,13 @@ from jax.interpreters import ad
 
 from jax_moe_comm._base.constants import INNER_WIDTH_THAT_HIDES_SUMS
 from jax_moe_comm._base.sharding import vary_alike, with_explicit_spec
-from jax_moe_comm._experts import regroup, unfused
+from jax_moe_comm._experts import adapters, regroup, unfused
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.primitive import run
 from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
 from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
-from jax_moe_comm._parts.lora import has_adapters
+from jax_moe_comm._parts.lora import A, B, has_adapters
 from jax_moe_comm._parts.quantization import is_quantized
 
 Array = jax.Array
@@ -43,13 +44,22 @@ def run_experts(
     )
     rows = run(_sort, settings, ids, like=sorted_like(settings, ids))
     rows = name_route(rows._replace(crossing=crossing))
-    sums = _weighted_sums if has_fused_kernels(arrays) else unfused.weighted_sums
-    return sums(settings, rows, arrays), rows.group_sizes
+    if is_quantized(arrays):
+        return unfused.weighted_sums(settings, rows, arrays), rows.group_sizes
+    arrays = adapters.joined(settings.kind._inputs, arrays)
+    return _weighted_sums(settings, rows, arrays), rows.group_sizes
 
 
-def has_fused_kernels(names: Collection[str]) -> bool:
-    """For experts with arrays of these names. Only then may there be a `Crossing`."""
+def can_cross(names: Collection[str]) -> bool:
+    """Whether experts with arrays of these names may have a `Crossing`."""
     return not (has_adapters(names) or is_quantized(names))
+
+
+class _Kept(NamedTuple):
+    """What the forward pass computes for the backward pass."""
+
+    hidden: list[Array]  # The pre-activations.
+    narrow: dict[str, Array]  # The adapters' narrow rows, as in `adapters.narrow_rows`.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -60,13 +70,13 @@ def _weighted_sums(settings: Settings, rows: Sorted, arrays: Arrays) -> Array:
 @functools.partial(_weighted_sums.defjvp, symbolic_zeros=True)
 def _with_tangent(settings: Settings, primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, arrays = primals
-    y, hidden, arrived = _forward(settings, rows, arrays, keeps_hidden=True)
+    y, kept, arrived = _forward(settings, rows, arrays, keeps_hidden=True)
     changes = {
         name: jax.tree.map(_instantiated, change, arrays[name])
         for name, change in tangents[1].items()
         if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(change))
     }
-    operands = rows, arrays | name_rows(arrived), name_hidden(hidden), changes
+    operands = rows, arrays | name_rows(arrived), name_hidden(kept), changes
     return y, run(_tangent, settings, *operands, like=y, transpose=_transpose_tangent)
 
 
@@ -76,25 +86,32 @@ def _instantiated(tangent: Any, primal: Array) -> Array:
 
 def _forward(
     settings: Settings, rows: Sorted, arrays: Arrays, keeps_hidden: bool
-) -> tuple[Array, list[Array], Arrays]:
-    """Returns the sums, the pre-activations, and as "x" any tokens that have been fetched.
+) -> tuple[Array, _Kept, Arrays]:
+    """Returns the sums, what is kept, and as "x" any tokens that have been fetched.
 
     It is two passes, so that `jax.checkpoint` can repeat the first alone.
     """
     inner = jax.ShapeDtypeStruct((settings.rows, arrays["up"][0].shape[2]), settings.dtype)
-    later = {name: arrays[name] for name in ("weights", "down", "down_bias") if name in arrays}
+    later = _some(arrays, "weights", "down", "down_bias", "down" + B)
     earlier = {name: arrays[name] for name in arrays if name not in later}
     fetched: Arrays = {}
     if rows.crossing:  # The sums keep the links busy later, so `down` is borrowed now.
         earlier["down"] = arrays["down"]
         arrived = jax.ShapeDtypeStruct((len(rows.choice_rows), arrays["x"].shape[1]), inner.dtype)
         fetched = {"x": arrived, "down": arrays["down"]}
-    like = inner, [inner] * len(settings.kind._inputs) * keeps_hidden, fetched
-    activated, hidden, fetched = run(
+    narrow: Any = {
+        name: jax.ShapeDtypeStruct((settings.rows, arrays[name + A].shape[2]), settings.dtype)
+        for name in ("up", "down")
+        if name + A in arrays
+    }
+    hidden: Any = [inner] * len(settings.kind._inputs) * keeps_hidden
+    like = inner, _Kept(hidden, narrow), fetched
+    activated, kept, fetched = run(
         _up, settings, rows, earlier, like=like, keeps_hidden=keeps_hidden
     )
     later["down"] = [*later["down"], *fetched.pop("down", ())]
-    return run(_down, settings, rows, activated, later, like=arrays["x"]), hidden, fetched
+    y = run(_down, settings, rows, activated, _some(kept.narrow, "down"), later, like=arrays["x"])
+    return y, kept, fetched
 
 
 def _transpose_tangent(
@@ -102,19 +119,17 @@ def _transpose_tangent(
     cotangents: list[Array],
     rows: Sorted,
     arrays: Arrays,
-    hidden: Any,
+    kept: _Kept,
     changes: Arrays,
 ) -> list[Any]:
     like = {name: arrays[name] for name in changes}
     if "x" in like:  # `arrays` has the tokens that were fetched.
         like["x"] = cotangents[0]
     wanted = tuple(sorted(changes))
-    gradients = run(
-        _backward, settings, rows, arrays, hidden, *cotangents, like=like, wanted=wanted
-    )
+    gradients = run(_backward, settings, rows, arrays, kept, *cotangents, like=like, wanted=wanted)
     linear = jax.tree.leaves(changes, is_leaf=ad.is_undefined_primal)
     pairs = zip(linear, jax.tree.leaves(gradients), strict=True)
-    known = [None] * len(jax.tree.leaves((rows, arrays, hidden)))
+    known = [None] * len(jax.tree.leaves((rows, arrays, kept)))
     return known + [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
 
 
@@ -127,29 +142,34 @@ def _sort(steps: Steps, ids: Array) -> Sorted:
 
 def _up(
     steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool
-) -> tuple[Array, list[Array], Arrays]:
+) -> tuple[Array, _Kept, Arrays]:
     needed = _some(arrays, *steps.settings.kind._inputs)
     x, matrices = steps.fetch(rows, arrays["x"], needed, later=_some(arrays, "down"))
     fetched = {"x": x, "down": matrices["down"][1:]} if rows.crossing else {}
-    return *_activate(steps, rows, {**arrays, **matrices, "x": x}, keeps_hidden), fetched
+    activated, (hidden, narrow) = _activate(
+        steps, rows, {**arrays, **matrices, "x": x}, keeps_hidden
+    )
+    narrow |= adapters.narrow_rows(steps, rows, arrays, "down", activated)
+    return activated, _Kept(hidden, narrow), fetched
 
 
 def _activate(
     steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool
-) -> tuple[Array, list[Array]]:
-    names = steps.settings.kind._inputs
-    weights = [arrays[name] for name in names]
-    return steps.activate(rows, arrays["x"], weights, _biases(arrays, *names), keeps_hidden)
+) -> tuple[Array, _Kept]:
+    names, x = steps.settings.kind._inputs, arrays["x"]
+    weights, biases = [arrays[name] for name in names], _biases(arrays, *names)
+    narrow = adapters.narrow_rows(steps, rows, arrays, "up", x)
+    adapter = adapters.forwards(arrays, narrow, names)
+    activated, hidden = steps.activate(rows, x, weights, biases, keeps_hidden, adapter)
+    return activated, _Kept(hidden, narrow)
 
 
-def _down(steps: Steps, rows: Sorted, activated: Array, arrays: Arrays) -> Array:
-    biases = _biases(arrays, "down")
-    return steps.project_and_send_back(rows, activated, arrays["down"], biases, arrays["weights"])
+def _down(steps: Steps, rows: Sorted, activated: Array, narrow: Arrays, arrays: Arrays) -> Array:
+    operands = activated, arrays["down"], _biases(arrays, "down"), arrays["weights"]
+    return steps.project_and_send_back(rows, *operands, adapters.forwards(arrays, narrow, ["down"]))
 
 
-def _tangent(
-    steps: Steps, rows: Sorted, arrays: Arrays, hidden: list[Array], changes: Arrays
-) -> Array:
+def _tangent(steps: Steps, rows: Sorted, arrays: Arrays, kept: _Kept, changes: Arrays) -> Array:
     """Only forward mode runs this. No kernel is fused for it."""
     portable, matrices = Portable(steps.settings), (*steps.settings.kind._inputs, "down")
     arrays, changes = (
@@ -157,14 +177,16 @@ def _tangent(
     )
     if "x" in changes:
         changes["x"] = portable.send_tokens(rows, changes["x"])
-    arrays, hidden, changes = vary_alike((arrays, hidden, changes), ())
+    arrays, hidden, changes = vary_alike((arrays, kept.hidden, changes), ())
     changed, here = _some(arrays, *changes), rows._replace(crossing=None)
 
     def up(changed: Arrays) -> list[Array]:
-        return _activate(portable, here, arrays | changed, keeps_hidden=True)[1]
+        return _activate(portable, here, arrays | changed, keeps_hidden=True)[1].hidden
 
     def down(hidden: list[Array], changed: Arrays) -> Array:
-        return _down(portable, here, portable.activation(here, hidden), arrays | changed)
+        activated = portable.activation(here, hidden)
+        narrow = adapters.narrow_rows(portable, here, arrays | changed, "down", activated)
+        return _down(portable, here, activated, narrow, arrays | changed)
 
     d_hidden = jax.jvp(up, (changed,), (changes,))[1]
     return portable.send_back(rows, jax.jvp(down, (hidden, changed), (d_hidden, changes))[1])
@@ -174,7 +196,7 @@ def _backward(
     steps: Steps,
     rows: Sorted,
     arrays: Arrays,
-    hidden: list[Array],
+    kept: _Kept,
     dy: Array,
     wanted: tuple[str, ...],
 ) -> Arrays:
@@ -187,7 +209,11 @@ def _backward(
     names, slots = settings.kind._inputs, (settings.slots,)
     row_weights = regroup.choices_to_rows(rows, arrays["weights"])
     dy, matrices = steps.fetch(rows, dy, _some(arrays, "down"), later={})
-    weighted, d_hidden, dots = steps.differentiate(rows, dy, matrices["down"], hidden, row_weights)
+    down_adapter = adapters.backwards(steps, rows, arrays, ["down"], [dy])
+    weighted, d_hidden, dots = steps.differentiate(
+        rows, dy, matrices["down"], kept.hidden, row_weights, down_adapter
+    )
+    up_adapter = adapters.backwards(steps, rows, arrays, names, d_hidden)
 
     def of_inputs(suffix: str, inputs: Array, members: tuple[int, ...], gathered: Any) -> Arrays:
         """For the arrays of the first projections, in one kernel."""
@@ -214,7 +240,9 @@ def _backward(
         matrices = steps.borrow(rows, _some(arrays, *names))
     gradients |= steps.give_back(rows, first())
     if "x" in wanted:
-        terms = steps.inputs_gradient(rows, d_hidden, [matrices[name] for name in names])
+        terms = steps.inputs_gradient(
+            rows, d_hidden, [matrices[name] for name in names], adapter=up_adapter
+        )
         gradients["x"] = steps.sum_and_send_back(rows, terms, None)
     gradients |= steps.give_back(rows, last())
     if "weights" in wanted:
@@ -224,11 +252,19 @@ def _backward(
             )
         gradients["weights"] = regroup.rows_to_choices(rows, dots)
 
+    def add(name: str, inputs: Array, outputs: Array, gathered: Any) -> None:
+        if name in wanted:
+            (gradients[name],) = steps.weights_gradient(rows, inputs, [outputs], slots, gathered)
+
     # A bias is like a matrix of one row, whose input is 1.
     gradients |= of_inputs("_bias", jnp.ones((settings.rows, 1), settings.dtype), slots, None)
-    if "down_bias" in wanted:
-        factors = row_weights[:, None].astype(settings.dtype)
-        (gradients["down_bias"],) = steps.weights_gradient(rows, factors, [dy], slots, "outputs")
+    add("down_bias", row_weights[:, None].astype(settings.dtype), dy, "outputs")
+    if up_adapter and down_adapter:
+        add("up" + A, arrays["x"], up_adapter.narrow, "inputs")
+        gradients |= of_inputs(B, kept.narrow["up"], slots, None)
+        add("down" + A, weighted, down_adapter.narrow, None)
+        scaled = row_weights[:, None] * kept.narrow["down"].astype(row_weights.dtype)
+        add("down" + B, scaled.astype(settings.dtype), dy, "outputs")
     return {n: each[0][:, 0] if n.endswith("_bias") else each for n, each in gradients.items()}
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax_moe_comm._base.indexing import count, exclusive_sum, pick_rows, positions_in_buckets, put
 from jax_moe_comm._base.sharding import vary_alike
 from jax_moe_comm._experts import regroup
-from jax_moe_comm._experts.steps import Members, Settings, Sorted, Steps, weights_like
+from jax_moe_comm._experts.steps import Adapter, Members, Settings, Sorted, Steps, weights_like
 from jax_moe_comm._matmul.groups import group_bounds, row_biases, zero_unused
 from jax_moe_comm._matmul.primitive import compute
 from jax_moe_comm._matmul.product import Kind, Product
@@ -40,8 +40,9 @@ class Portable(Steps):
         weights: list[Members],
         biases: list[Array],
         keeps_hidden: bool,
+        adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array]]:
-        hidden = self.projections(rows, regroup.tokens_to_rows(rows, x), weights, biases)
+        hidden = self.projections(rows, regroup.tokens_to_rows(rows, x), weights, biases, adapter)
         return self.activation(rows, hidden), hidden if keeps_hidden else []
 
     def activation(self, rows: Sorted, hidden: list[Array]) -> Array:
@@ -54,9 +55,10 @@ class Portable(Steps):
         weights: Members,
         biases: list[Array],
         gathered: bool = False,
+        adapter: Adapter | None = None,
     ) -> Array:
         inputs = regroup.tokens_to_rows(rows, inputs) if gathered else inputs
-        return self.projections(rows, inputs, [weights], biases)[0]
+        return self.projections(rows, inputs, [weights], biases, adapter)[0]
 
     def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
         if weights is None:
@@ -65,17 +67,36 @@ class Portable(Steps):
         return regroup.rows_to_tokens(rows, weighted).astype(terms.dtype)
 
     def differentiate(
-        self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array
+        self,
+        rows: Sorted,
+        dy: Array,
+        down: Members,
+        hidden: list[Array],
+        row_weights: Array,
+        adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array], Array]:
         activated, pull_back = jax.vjp(lambda hidden: self._wide_activation(rows, hidden), hidden)
-        gradient = self.inputs_gradient(rows, [regroup.tokens_to_rows(rows, dy)], [down])
+        gradient = self.inputs_gradient(rows, [dy], [down], gathered=True, adapter=adapter)
         gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
         (d_hidden,) = pull_back(factors * gradient)
         return (factors * activated).astype(dy.dtype), d_hidden, (gradient * activated).sum(1)
 
-    def inputs_gradient(self, rows: Sorted, outputs: list[Array], weights: list[Members]) -> Array:
+    def inputs_gradient(
+        self,
+        rows: Sorted,
+        outputs: list[Array],
+        weights: list[Members],
+        gathered: bool = False,
+        adapter: Adapter | None = None,
+    ) -> Array:
+        outputs = [regroup.tokens_to_rows(rows, each) if gathered else each for each in outputs]
         product = self.settings.product("inputs", weights)
-        return _compute(product, rows, {"weights": jax.tree.leaves(weights), "outputs": outputs})[0]
+        (total,) = _compute(
+            product, rows, {"weights": jax.tree.leaves(weights), "outputs": outputs}
+        )
+        if adapter:
+            total += self.inputs_gradient(rows, [adapter.narrow], [adapter.matrices])
+        return total
 
     def weights_gradient(
         self,
@@ -92,10 +113,20 @@ class Portable(Steps):
         return list(product.by_projection(_compute(product, rows, arrays)))
 
     def projections(
-        self, rows: Sorted, inputs: Array, weights: list[Members], biases: list[Array]
+        self,
+        rows: Sorted,
+        inputs: Array,
+        weights: list[Members],
+        biases: list[Array],
+        adapter: Adapter | None = None,
     ) -> list[Array]:
         product = self.settings.product("outputs", weights)
         results = _compute(product, rows, {"inputs": [inputs], "weights": jax.tree.leaves(weights)})
+        if adapter:
+            terms = self.projections(
+                rows, adapter.narrow, [[each] for each in adapter.matrices], []
+            )
+            results = list(map(lax.add, results, terms))
         for i, bias in enumerate(biases):
             results[i] += row_biases(bias, rows.group_sizes, self.settings.rows)
         return results

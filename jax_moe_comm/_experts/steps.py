@@ -68,6 +68,13 @@ class Sorted(NamedTuple):
     crossing: Crossing | None = None
 
 
+class Adapter(NamedTuple):
+    """Adds `narrow @ matrices[i]` to projection i, or `narrow @ matrices[0].T` to a gradient."""
+
+    narrow: Array  # [M, rank]
+    matrices: list[Array]  # Each has all slots.
+
+
 class Steps(Protocol):
     """Unused rows may hold anything, in operands and in results.
 
@@ -87,6 +94,7 @@ class Steps(Protocol):
         weights: list[Members],
         biases: list[Array],
         keeps_hidden: bool,
+        adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array]]:
         """The activation of the gathered `x`'s projections, and those if it `keeps_hidden`."""
 
@@ -97,6 +105,7 @@ class Steps(Protocol):
         weights: Members,
         biases: list[Array],
         gathered: bool = False,
+        adapter: Adapter | None = None,
     ) -> Array:
         """`inputs @ weights`, plus the bias if there is one."""
 
@@ -104,14 +113,27 @@ class Steps(Protocol):
         """`[U, H]`: each token's rows times its `[U, k]` weights, added up in float32 or more."""
 
     def differentiate(
-        self, rows: Sorted, dy: Array, down: Members, hidden: list[Array], row_weights: Array
+        self,
+        rows: Sorted,
+        dy: Array,
+        down: Members,
+        hidden: list[Array],
+        row_weights: Array,
+        adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array], Array]:
         """With a = activation(hidden), s for the `[M]` weights and g = gathered dy @ down.T:
 
         Returns s * a, the gradients of `hidden` from s * g, and the `[M]` dot products g . a.
         """
 
-    def inputs_gradient(self, rows: Sorted, outputs: list[Array], weights: list[Members]) -> Array:
+    def inputs_gradient(
+        self,
+        rows: Sorted,
+        outputs: list[Array],
+        weights: list[Members],
+        gathered: bool = False,
+        adapter: Adapter | None = None,
+    ) -> Array:
         """The sum of `outputs[i] @ weights[i].T`."""
 
     def weights_gradient(
@@ -160,9 +182,16 @@ class Steps(Protocol):
         return self.send_back(rows, self.sum_by_token(rows, terms, weights))
 
     def project_and_send_back(
-        self, rows: Sorted, inputs: Array, matrix: Members, biases: list[Array], weights: Array
+        self,
+        rows: Sorted,
+        inputs: Array,
+        matrix: Members,
+        biases: list[Array],
+        weights: Array,
+        adapter: Adapter | None,
     ) -> Array:
-        return self.sum_and_send_back(rows, self.project(rows, inputs, matrix, biases), weights)
+        terms = self.project(rows, inputs, matrix, biases, adapter=adapter)
+        return self.sum_and_send_back(rows, terms, weights)
 
     def finish(self, results: Tree) -> Tree:
         return results

@@ -1,7 +1,4 @@
-"""The experts as grouped matmuls with JAX between them, for what the fused kernels do not have.
-
-That is adapters, and fp8 under a derivative. JAX differentiates it, and skips the frozen arrays.
-"""
+"""Experts in fp8 as grouped matmuls with JAX between them, which can differentiate that."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +12,7 @@ from jax_moe_comm._matmul import fp8
 from jax_moe_comm._matmul.groups import row_biases
 from jax_moe_comm._ops.names import name_hidden
 from jax_moe_comm._parts import experts, lora
-from jax_moe_comm._parts.quantization import SCALES, is_quantized
+from jax_moe_comm._parts.quantization import SCALES
 from jax_moe_comm._plan import sum_dtype
 
 Array = jax.Array
@@ -35,8 +32,7 @@ def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -
                 fp8.multiply(inputs, arrays[n], arrays[n + SCALES], rows.group_sizes, dtype)
                 for n in names
             ]
-        members = [[arrays[name]] if lora.is_adapter(name) else arrays[name] for name in names]
-        return steps.projections(rows, inputs.astype(dtype), members, [])
+        return steps.projections(rows, inputs.astype(dtype), [[arrays[n]] for n in names], [])
 
     def bias(name: str) -> Array:
         biases = row_biases(arrays[name], rows.group_sizes, settings.rows)
@@ -46,8 +42,7 @@ def weighted_sums(settings: Settings, rows: Sorted, arrays: Mapping[str, Any]) -
         return [product.astype(sum_dtype(dtype)) for product in name_hidden(products)]
 
     inputs = regroup.tokens_to_rows(rows, arrays["x"])
-    quantize = fp8.as_quantized if is_quantized(arrays) else None
     terms = experts.apply(
-        settings.kind, multiply, bias, inputs, lora.has_adapters(arrays), mark, quantize
+        settings.kind, multiply, bias, inputs, lora.has_adapters(arrays), mark, fp8.as_quantized
     )
     return regroup.rows_to_tokens(rows, terms)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_moe_comm._base import checks, sharding
 from jax_moe_comm._base.constants import MATMUL_WIDTH_MULTIPLE
 from jax_moe_comm._base.wires import check_wire
-from jax_moe_comm._experts import has_fused_kernels
+from jax_moe_comm._experts import can_cross
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import dropless, inference, local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
@@ -125,7 +125,7 @@ def _dropless(
     wire: str | None,
     weight_inputs: bool,
 ) -> tuple[Array, Usage]:
-    can_fuse = _can_fuse(ep._team, x.dtype, params["up"].shape[1:]) and has_fused_kernels(params)
+    can_fuse = _can_fuse(ep._team, x.dtype, params["up"].shape[1:]) and can_cross(params)
     general = functools.partial(
         dropless.through_experts,
         ep,

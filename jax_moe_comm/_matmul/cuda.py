@@ -34,7 +34,7 @@ DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
 KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
 _TF32_PRECISIONS = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"
 # The dimensions that are widths, for the arrays that have any.
-_WIDTHS = {Role.WEIGHTS: 2} | dict.fromkeys(
+_WIDTHS = {Role.WEIGHTS: 2, Role.ADAPTERS: 2, Role.NARROW: 1} | dict.fromkeys(
     (Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.ACTIVATED, Role.HIDDEN, Role.HIDDEN_GRADIENTS), 1
 )
 _FLOPS_PER_NS = 600_000

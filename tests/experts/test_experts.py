@@ -17,8 +17,18 @@ import jax_moe_comm as moe
 from jax_moe_comm._experts import Settings, passes, run_experts
 from jax_moe_comm._experts.primitive import run
 from jax_moe_comm._experts.steps import sorted_like
+from jax_moe_comm._parts.weights import MATRICES
+
+import layer_oracle
 
 KINDS = {"swiglu": moe.SwiGLU(), "clamped": moe.ClampedSwiGLU(limit=1), "relu": moe.SquaredReLU()}
+RARER_KINDS = {
+    "limited": moe.SwiGLU(limit=0.7),
+    "limited silu": moe.SwiGLU(limit=0.7, clamps_silu=True),
+    "gelu": moe.GeGLU(),
+    "tanh gelu": moe.GeGLU(approximate=True),
+}
+KINDS |= RARER_KINDS
 # Of an array's error, as a share of its largest value. float32 is multiplied in full precision.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5}
 
@@ -32,6 +42,7 @@ class Case:
     members: tuple
     kind: str = "swiglu"
     dtype: str = "bfloat16"
+    rank: int = 0  # Of the adapters.
 
     @property
     def settings(self):
@@ -52,6 +63,9 @@ class Case:
         arrays = {n: rng.normal(size=(slots, *s)) / max(s[0], 1) ** 0.5 for n, s in shapes.items()}
         if self.kind == "clamped":
             arrays |= {f"{n}_bias": rng.normal(size=(slots, s[1])) / 2 for n, s in shapes.items()}
+        for name, (inputs, outputs) in shapes.items() if self.rank else ():
+            arrays[f"{name}_lora_a"] = rng.normal(size=(slots, inputs, self.rank)) / inputs**0.5
+            arrays[f"{name}_lora_b"] = rng.normal(size=(slots, self.rank, outputs)) / self.rank**0.5
         arrays["x"] = rng.normal(size=(self.tokens, self.hidden))
         if self.kind == "clamped":
             # The derivative jumps at the limit, so here the sums must be exact in any order.
@@ -63,13 +77,23 @@ class Case:
     def call(self, ids, arrays):
         ends = np.cumsum(self.members)[:-1]
         members = {
-            n: jnp.split(a, ends) if ends.size else [a] for n, a in arrays.items() if a.ndim == 3
+            n: jnp.split(a, ends) if ends.size else [a] for n, a in arrays.items() if n in MATRICES
         }
         return run_experts(self.settings, ids, arrays | members)[0]
 
 
 def activation(kind, hidden):
     """Its value, and its derivative by each projection."""
+    if kind in RARER_KINDS:
+
+        def value(gate, up):
+            return layer_oracle.gated(np, KINDS[kind], hidden["gate"] + gate, hidden["up"] + up)
+
+        slopes = (
+            (value(1e-9, 0) - value(-1e-9, 0)) / 2e-9,
+            (value(0, 1e-9) - value(0, -1e-9)) / 2e-9,
+        )
+        return value(0, 0), dict(zip(("gate", "up"), slopes, strict=True))
     if kind == "relu":
         positive = np.maximum(hidden["up"], 0)
         return positive**2, {"up": 2 * positive}
@@ -89,6 +113,10 @@ def oracle(case, ids, arrays, dy, rounds_before_bias):
     """The result, and the gradient of each array. The projections are rounded, as they are kept."""
     arrays, dy = jax.tree.map(np.float64, (arrays, dy))
     y, gradients = np.zeros_like(dy), jax.tree.map(np.zeros_like, arrays)
+
+    adapted = [name for name in MATRICES if f"{name}_lora_a" in arrays]
+    for name in adapted:
+        arrays[name] = arrays[name] + arrays[f"{name}_lora_a"] @ arrays[f"{name}_lora_b"]
 
     def rounded(values):
         return np.float64(values.astype(case.dtype))
@@ -114,6 +142,12 @@ def oracle(case, ids, arrays, dy, rounds_before_bias):
                 gradients[f"{name}_bias"][slot] = gradient.sum(0)
             if name != "down":
                 np.add.at(gradients["x"], tokens, gradient @ arrays[name][slot].T)
+    for name in adapted:
+        a, b = (np.nan_to_num(arrays[f"{name}_lora_{each}"]) for each in "ab")
+        gradients[f"{name}_lora_a"], gradients[f"{name}_lora_b"] = (
+            gradients[name] @ b.mT,
+            a.mT @ gradients[name],
+        )
     return y, gradients
 
 
@@ -163,11 +197,20 @@ def check(case):
         hidden=st.sampled_from([24, 7]),
         inner=st.sampled_from([16, 70]),
         members=st.sampled_from([(3, 3), (1,), (5,)]),
-        kind=st.sampled_from(list(KINDS)),
+        kind=st.sampled_from(["swiglu", "clamped", "relu"]),
         dtype=st.sampled_from(list(TOLERANCES)),
     )
 )
 def test_both_passes_match_numpy(case):
+    check(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(40, 3, 24, 16, (3, 3), rank=3), Case(9, 2, 7, 16, (2,), "limited silu", "float32", 2)],
+    ids=repr,
+)
+def test_adapters_match_numpy(case):
     check(case)
 
 

@@ -27,6 +27,10 @@ GPU_CASES = [
     Case(5, 2, 8, 0, (2,)),
     Case(300, 2, 130, 203, (2, 2), "clamped", "float32"),
     Case(500, 3, 72, 264, (4,), "swiglu", "float32"),
+    Case(1100, 4, 520, 328, (3, 3), "gelu", rank=16),
+    Case(300, 2, 136, 200, (5,), "relu", "float16", rank=75),
+    Case(90, 2, 40, 72, (2, 1), "limited", "float32", rank=21),
+    *(Case(60, 2, 24, 72, (2,), kind, "float32") for kind in ("limited silu", "gelu", "tanh gelu")),
 ]
 
 

@@ -107,6 +107,7 @@ def check_matmuls_and_experts():
     test_grouped_matmul.check(test_grouped_matmul.Case(150, 72, 136, (2, 1)))
     for kind, dtype in {"clamped": "bfloat16", "relu": "float32"}.items():
         test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), kind, dtype))
+    test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), rank=8))
     for name in ("biases", "fp8, short blocks and biases"):
         inference_cases.check(inference_cases.SMALL_CASES[name])
     test_fp8_matmul.check(70, 144, 48, (2, 1), "bfloat16")

@@ -64,9 +64,9 @@ def test_on_a_gpu_frozen_weights_are_not_copied_and_get_no_gradient(ranks):
     calls = calls_in(step, *arguments)
     # Each pass borrows three matrices, and no gradient returns.
     assert calls["lend"] == 6 * (ranks > 1)
-    # None is repeated. Three matrices take two each and six adapters three, but gate and up share
-    # the matmul for their inputs' gradient, and so do their first adapters.
-    assert calls["grouped_matmul"] == 3 * 2 + 6 * 3 - 2
+    # None is repeated. The frozen matrices take four, each of two adapters has its narrow rows in
+    # both passes, and its two gradients.
+    assert calls["grouped_matmul"] == 4 + 2 * 4
 
 
 @pytest.mark.parametrize(

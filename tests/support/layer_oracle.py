@@ -73,19 +73,20 @@ def expert(xp, kind, weights, x):
 
     if isinstance(kind, SquaredReLU):
         return linear("down", xp.maximum(linear("up", x), 0) ** 2)
-    gate, up = linear("gate", x), linear("up", x)
+    return linear("down", gated(xp, kind, linear("gate", x), linear("up", x)))
+
+
+def gated(xp, kind, gate, up):
     if isinstance(kind, ClampedSwiGLU):
         gate, up = xp.minimum(gate, kind.limit), xp.clip(up, -kind.limit, kind.limit)
-        return linear("down", gate * _sigmoid(xp, kind.alpha * gate) * (up + 1))
+        return gate * _sigmoid(xp, kind.alpha * gate) * (up + 1)
+    if isinstance(kind, GeGLU) and kind.approximate:
+        return gate * up * (1 + xp.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
     if isinstance(kind, GeGLU):
-        factor = (1 + xp.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
-        factor = (
-            factor if kind.approximate else (scipy if xp is np else jax.scipy).special.ndtr(gate)
-        )
-        return linear("down", gate * factor * up)
+        return gate * up * (scipy if xp is np else jax.scipy).special.ndtr(gate)
     limit = kind.limit or np.inf
     gate = gate if kind.clamps_silu else xp.minimum(gate, limit)
-    return linear("down", xp.minimum(gate * _sigmoid(xp, gate), limit) * xp.clip(up, -limit, limit))
+    return xp.minimum(gate * _sigmoid(xp, gate), limit) * xp.clip(up, -limit, limit)
 
 
 def routed(xp, kind, weights, x, ids, factors, weight_inputs):
