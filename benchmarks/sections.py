@@ -112,6 +112,7 @@ class Sections:
         return {
             "layers": self._layers,
             "paced_links": self._paced_links,
+            "decoding": self._decoding,
             "round_trips": lambda: self._beside_peer(MAIN_SHAPES, 8, TOKENS),
             "wires": self._wires,
             "keep_quantized": lambda: self._each(
@@ -203,11 +204,31 @@ class Sections:
         # None is zero, since a delay of any length also costs the time to read the clock.
         delays = (1000, 2000, 4000)
         ways = {name: ("--algorithm", name) for name in ALGORITHMS}
-        for name, way in (ways | {"stream": ("--transport", "stream")}).items():
+        for name, way in (
+            ways | {"stream": ("--transport", "stream", "--algorithm", "direct")}
+        ).items():
             runs = [Run(FIRST, [1], (*way, "--parts", "--link-delay", ns)) for ns in delays]
             records = measure(self.delays_build / "kernel_bench", runs)
             times = {f"ragged_us_at_{r['link_delay_ns']}_ns": r["ragged_us"] for r in records}
             yield {"shape": FIRST, "tokens": 1, "algorithm": name} | serial_trips(records) | times
+
+    def _decoding(self) -> Iterator[Record]:
+        def run(
+            name: str, numbers: Sequence[int], inner: int, sizes: Sequence[int], ns: int
+        ) -> Run:
+            return Run(name, sizes, ("--decode", "--layer", inner, "--link-delay", ns), numbers)
+
+        program, qwen = self.delays_build / "kernel_bench", LAYERS["Qwen3-30B"]
+        sizes = 1, 8, 32
+        yield from measure(
+            program,
+            [run("Qwen3-30B", qwen[:3], qwen[3], sizes, 1500), run(FIRST, (), 2048, sizes, 1500)],
+        )
+        # With such narrow experts, the time of reading them does not hide the delay.
+        delays_us = 4, 8, 16
+        records = measure(program, [run("narrow", qwen[:3], 8, [1], 1000 * us) for us in delays_us])
+        slope = np.polyfit(delays_us, [record["layer_us"] for record in records], 1)[0]
+        yield {"shape": "narrow", "tokens": 1, "trips": round(float(slope), 1)}
 
     def _crossover(self) -> Iterator[Record]:
         runs = [

@@ -1,6 +1,7 @@
-"""Decodes greedily with rows that travel as fp8, and measures what that does to the logits."""
+"""Decodes greedily with experts in fp8, and measures its speed and what fp8 does to the logits."""
 
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 import jax_moe_comm as moe
 from jax_moe_comm.nnx import MoE
 
-VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS_PER_RANK, TOP_K = 64, 128, 64, 4, 2
+VOCABULARY, HIDDEN, INTERMEDIATE, EXPERTS_PER_RANK, TOP_K = 64, 256, 256, 4, 2
 SEQUENCES_PER_RANK, STEPS, END = 4, 16, 0
 TOLERANCE = 0.1  # An e4m3 value has three bits of mantissa.
 
@@ -21,7 +22,7 @@ Array = jax.Array
 class Decoder(nnx.Module):
     """An untrained model that sees only the last token, so that it needs no cache."""
 
-    def __init__(self, ep: moe.Group, wire: str | None, rngs: nnx.Rngs) -> None:
+    def __init__(self, ep: moe.Group, quantization: str | None, rngs: nnx.Rngs) -> None:
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (VOCABULARY, HIDDEN)))
         self.moe = MoE(
             ep,
@@ -29,7 +30,7 @@ class Decoder(nnx.Module):
             INTERMEDIATE,
             num_experts=EXPERTS_PER_RANK * ep.size,
             top_k=TOP_K,
-            wire=wire,
+            quantization=quantization,
             param_dtype=jnp.bfloat16,
             rngs=rngs,
         )
@@ -58,14 +59,19 @@ def main() -> int:
     prompts = np.random.default_rng(0).integers(1, VOCABULARY, SEQUENCES_PER_RANK * mesh.size)
 
     with moe.Group(mesh, "ep") as ep:
-        tokens, logits = jax.device_get(decode(Decoder(ep, "fp8", nnx.Rngs(0)), prompts))
-        # The same weights score the same tokens, with rows that travel as they are.
+        model = Decoder(ep, "fp8", nnx.Rngs(0))
+        for _ in range(4):  # The first run compiles, and on GPUs the next ones record graphs.
+            start = time.perf_counter()
+            tokens, logits = jax.device_get(decode(model, prompts))
+            seconds = time.perf_counter() - start
+        # The same seed gives the same weights before they are quantised. They score the same tokens.
         expected = jax.device_get(
             jax.jit(Decoder.__call__)(Decoder(ep, None, nnx.Rngs(0)), tokens.T)
         )
         ep.check()
         print(f"{ep.size} x {jax.devices()[0].device_kind}, transport: {', '.join(ep.transports)}")
 
+    print(f"{np.count_nonzero(tokens != END) / seconds:,.0f} tokens a second")
     print("first sequence:", *tokens[:, 0])
     error = np.linalg.norm(logits.swapaxes(0, 1) - expected) / np.linalg.norm(expected)
     print(f"logits: relative error {error:.1e}")

@@ -21,6 +21,7 @@ VERDICTS = {
 def check_output(name, output, transports):
     assert f"transport: {transports}" in output
     assert VERDICTS[name] in output
+    assert name != "decode.py" or re.search(r"[1-9][\d,]* tokens a second", output)
     if name == "train.py":
         first, last = map(float, re.search(r"loss: (\S+) -> (\S+),", output).groups())
         assert last < first / 2

@@ -141,6 +141,24 @@ def test_ranks_that_disagree_on_the_algorithm(rig, trip, fitting_calls):
                 assert_same(result, expected[rank])
 
 
+@pytest.mark.rigs("threads-stream")
+def test_stream_takes_low_latency_for_one_token_by_default(rig):
+    """So a rank that never takes it disagrees with the others."""
+    trip = Trip(1, 2, 64, moe.PerRank())
+    x, ids, _ = trip.draw(np.random.default_rng(43))
+
+    def job(world):
+        mesh = world.mesh()
+        world.low_latency = LowLatency.NEVER if world.process == 2 else LowLatency.BY_SIZE
+        ep = world.group(mesh)
+        jax.jit(by_rank(lambda *given: trip.dispatch(ep, *given), mesh))(*world.put(mesh, (x, ids)))
+        message = world.error_message(ep)
+        ep.reset()
+        return message
+
+    assert all("disagree on the call" in message for message in rig.run_each(job, RANKS))
+
+
 def count_right_turns(rig, trips, turns, repeats=1, points=DelayPoint, fixed_ns=0, **group_options):
     """Makes the trips again and again in a loop, with delayed warps, and checks each on the
     device. Returns how many turns of each trip were right, on each rank.
