@@ -64,7 +64,7 @@ def main() -> int:
             start = time.perf_counter()
             tokens, logits = jax.device_get(decode(model, prompts))
             seconds = time.perf_counter() - start
-        # The same seed gives the same weights before they are quantised. They score the same tokens.
+        # The same seed gives the same weights, unquantised. They score the same tokens.
         expected = jax.device_get(
             jax.jit(Decoder.__call__)(Decoder(ep, None, nnx.Rngs(0)), tokens.T)
         )

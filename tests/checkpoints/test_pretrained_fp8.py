@@ -7,7 +7,8 @@ import pytest
 import jax_moe_comm as moe
 
 from cases import assert_same, draw
-from test_fp8 import E4M3, MATRICES, widened
+from layer_oracle import widened
+from test_fp8 import E4M3, MATRICES
 from test_nnx_meshes import ALL_AXES, EXPLICIT, cube_group, values_of
 from test_pretrained import BLOCK, EXPERTS, QWEN, UP, load, qwen_checkpoint, write
 from test_saving import contents
