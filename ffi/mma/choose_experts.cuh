@@ -87,11 +87,13 @@ class TokenChooser {
     int column = -1;
   };
 
-  // Whether a softmax over the choices alone gives the same weights. The best score is at least one
-  // over the columns, beside which such an epsilon vanishes.
+  // Whether a softmax over the choices alone gives the same weights. That holds if the best logit
+  // is among them, since its score is at least one over the columns, beside which such an epsilon
+  // vanishes.
   __device__ bool skips_softmax() const {
     return choose_.score == RouterScore::kSoftmax && choose_.normalizes &&
-           !choose_.selects_by_scores && choose_.epsilon < 1e-12f;
+           !choose_.selection_bias.data && choose_.top_groups == choose_.num_groups &&
+           choose_.epsilon < 1e-12f;
   }
 
   __device__ void find_two_best(Candidate& best, Candidate& second) const {

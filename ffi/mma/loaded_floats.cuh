@@ -16,7 +16,7 @@ class LoadedFloats {
       : type_(array.type) {
     auto load = [&](auto* from) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) bits_[i] = i < count ? __ldg(from + first + i * stride) : 0u;
+      for (int i = 0; i < kCount; ++i) bits_[i] = i < count ? from[first + i * stride] : 0u;
     };
     type_ == FloatType::kFloat32 ? load(reinterpret_cast<const uint32_t*>(array.data))
                                  : load(reinterpret_cast<const uint16_t*>(array.data));

@@ -1,6 +1,7 @@
 """The kernels that only serve inference: small batches with their routers, and experts in fp8."""
 
 import collections
+import dataclasses
 import functools
 import re
 
@@ -70,6 +71,13 @@ def check_against_the_differentiable_way():
             np.testing.assert_allclose(y[rest], y_too[rest], rtol=1e-3, atol=1e-4)
             assert_same(*(np.asarray(each.expert_ids)[rest] for each in (details, details_too)))
             assert stats.dropped == stats_too.dropped
+        # A bias keeps the best expert out, and the others' scores are below the epsilon.
+        router = moe.Router(selection_bias=True, selects_by_logits=True)
+        biased = dataclasses.replace(case, experts=7, parts={"router": router})
+        own = biased.draw()[0]
+        own["selection_bias"][np.argmax(x[3] @ own["router"])] = -1e4
+        (y, *_), (y_too, *_) = jax.jit(both_ways)(biased.layer(layer.group), own, x[3:], None)
+        np.testing.assert_allclose(y, y_too, rtol=1e-3, atol=1e-4)
         # Each copy of an expert gets other weights, so the result shows which one a choice took.
         moved["down"] *= jnp.arange(1.0, 43)[:, None, None]
         (y, *_), (y_too, *_) = jax.jit(both_ways)(planned, moved, x[4:], None)
