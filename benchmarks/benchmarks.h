@@ -1,4 +1,5 @@
-// The kernel benchmarks. Each prints one JSON line per size. `copy_rate` is in bytes a microsecond.
+// The kernel benchmarks. Each prints one JSON line per size. `copy_rate` is that of all ranks'
+// GPUs together, in bytes a microsecond.
 #pragma once
 
 #include <cstdio>
@@ -17,9 +18,10 @@ void time_decoding(const Rig& rig, const Options& options, double copy_rate);
 // Opens a size's line.
 inline void print_sizes(const Rig& rig, int hidden, const Choices& choices) {
   std::printf(
-      "{\"ranks\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, \"top_k\": %d, "
+      "{\"ranks\": %d, \"gpus\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, "
+      "\"top_k\": %d, "
       "\"tokens\": %d, ",
-      choices.ranks, rig.sms(), hidden, choices.experts, choices.top_k, choices.tokens);
+      choices.ranks, rig.gpus(), rig.sms(), hidden, choices.experts, choices.top_k, choices.tokens);
   if (rig.link_rate() != 0) std::printf("\"link_rate\": %g, ", rig.link_rate());
 }
 

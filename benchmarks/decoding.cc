@@ -133,18 +133,24 @@ void time_size(const Rig& rig, const Options& options, const Choices& sizes, dou
   int64_t result_bytes = int64_t{2} * sizes.tokens * hidden;
   Arrays arrays;
   std::vector<DecodingStep> ranks;
-  for (int rank = 0; rank < rig.ranks(); ++rank)
+  std::vector<char*> wanted;
+  for (int rank = 0; rank < rig.ranks(); ++rank) {
+    rig.select(rank);
     ranks.emplace_back(arrays, sizes, rank, hidden, inner, rig.sms());
+    wanted.push_back(arrays.make<char>(result_bytes));
+  }
 
   std::array<double, kWays.size()> times;
-  char* wanted = arrays.make<char>(rig.ranks() * result_bytes);
   for (Way way : kWays) {
-    for (const DecodingStep& rank : ranks)
-      check(cudaMemset(rank.result(), 0xff, result_bytes), "spoiling an array");
+    for (int rank = 0; rank < rig.ranks(); ++rank) {
+      rig.select(rank);
+      check(cudaMemset(ranks[rank].result(), 0xff, result_bytes), "spoiling an array");
+    }
     auto step = [&](const Caller& caller, int) { ranks[caller.self.rank].launch(caller, way); };
     times[int(way)] = rig.time_us(options.steps(/*is_small=*/false), step);
     for (int rank = 0; rank < rig.ranks(); ++rank) {
-      char *own = ranks[rank].result(), *first = wanted + rank * result_bytes;
+      rig.select(rank);
+      char *own = ranks[rank].result(), *first = wanted[rank];
       if (way == kWays[0])
         check(cudaMemcpy(first, own, result_bytes, cudaMemcpyDeviceToDevice), "copying");
       if (!are_finite(own, result_bytes / 2) || !have_same_bits(own, first, result_bytes))

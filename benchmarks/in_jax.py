@@ -33,14 +33,16 @@ def library(shape: tuple[int, int, int], empty_call: pathlib.Path) -> Iterator[R
     with _rig(kind, "auto", memory) as rig:
         job = functools.partial(_time_library, shape=shape, empty_call=empty_call)
         for size in (_ranks(), 1):
-            yield from rig.run_each(job, size)[0]
+            gpus = min(size, rigs.gpu_count())
+            yield from ({"gpus": gpus} | record for record in rig.run_each(job, size)[0])
 
 
 def baselines(shape: tuple[int, int, int]) -> Iterator[Record]:
     """The same work in plain JAX. On one GPU, `vmap` simulates the ranks."""
     with _rig("gpus", "xla", "0.8") as rig:
         job = functools.partial(_time_plain_jax, shape=shape, ranks=_ranks())
-        yield from rig.run_each(job, rigs.gpu_count())[0]
+        gpus = rigs.gpu_count()
+        yield from ({"gpus": gpus} | record for record in rig.run_each(job, gpus)[0])
 
 
 def _ranks() -> int:

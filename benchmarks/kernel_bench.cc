@@ -1,4 +1,4 @@
-// Times the kernels with every rank on one GPU, and with no JAX.
+// Times the kernels with no JAX.
 #include <cstdio>
 #include <cstdlib>
 
@@ -13,8 +13,9 @@ int main(int count, char** words) {
     moe::check(cudaSetDevice(0), "opening the GPU");
     double copy_rate = copy_bytes_per_us();
     const Options& first = runs.front();
-    Rig rig(first.numbers[0], first.sms, first.chosen_transport(), first.fenced,
+    Rig rig(first.numbers[0], first.devices, first.sms, first.chosen_transport(), first.fenced,
             first.once ? 20 : 5);
+    copy_rate *= rig.gpus();
     for (const Options& options : runs) {
       rig.configure(options.link_delay_ns, options.link_rate, options.algorithm);
       if (options.decode) {

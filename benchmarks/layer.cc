@@ -32,6 +32,7 @@ void verify(const Rig& rig, std::vector<LayerStep>& ranks) {
   for (Way way : {Way::kSeparateCalls, Way::kFusedInTurn, Way::kFused}) {
     // A row that is read too early is then a NaN, and not what the way before left there.
     for (const LayerStep& rank : ranks) {
+      rig.select(&rank - ranks.data());
       for (const auto& some : {rank.results(), rank.temporaries()}) {
         for (auto [data, bytes] : some) check(cudaMemset(data, 0xff, bytes), "spoiling an array");
       }
@@ -39,6 +40,7 @@ void verify(const Rig& rig, std::vector<LayerStep>& ranks) {
     time_us(rig, ranks, way, 1);
     size_t index = 0;
     for (const LayerStep& rank : ranks) {
+      rig.select(&rank - ranks.data());
       auto results = rank.results();
       for (auto [data, bytes] : results) {
         if (index == wanted.size()) {
@@ -63,8 +65,10 @@ void time_size(const Rig& rig, const Options& options, const Choices& choices) {
   int hidden = options.numbers[1], inner = options.inner;
   Arrays arrays;
   std::vector<LayerStep> ranks;
-  for (int rank = 0; rank < rig.ranks(); ++rank)
+  for (int rank = 0; rank < rig.ranks(); ++rank) {
+    rig.select(rank);
     ranks.emplace_back(arrays, choices, rank, hidden, inner, rig.sms());
+  }
   verify(rig, ranks);
 
   // The GPU's clock follows its power, so each way runs for a while, and the ways take turns.
@@ -92,7 +96,7 @@ void time_size(const Rig& rig, const Options& options, const Choices& choices) {
   std::printf("\"inner\": %d, \"layer_us\": %.1f, \"in_turn_us\": %.1f, \"matmuls_us\": %.1f, ",
               inner, layer_us, std::min(separate_us, fused_in_turn_us), median(Way::kMatmulsAlone));
   std::printf("\"separate_calls_us\": %.1f, \"fused_in_turn_us\": %.1f, \"tflops\": %.0f, ",
-              separate_us, fused_in_turn_us, flops / layer_us / 1e6);
+              separate_us, fused_in_turn_us, flops / rig.gpus() / layer_us / 1e6);
   if (rig.link_rate() != 0) std::printf("\"link_us\": %.1f, ", link_us);
   std::printf("\"busiest_rank\": %.2f, \"borrowed\": %d}\n", choices.busiest_rank(),
               ranks[0].borrowed_experts());

@@ -16,7 +16,9 @@ constexpr char kUsage[] =
     "usage: kernel_bench [OPTION...] RANKS HIDDEN EXPERTS TOP_K TOKENS...\n"
     "       kernel_bench [OPTION...] --splits RANKS HIDDEN EXPERTS MIB...\n"
     "       kernel_bench RUN --and RUN...   one process for several of the above. They must agree\n"
-    "                                       in RANKS, --sms, --transport, --fenced and --once\n"
+    "                                       in RANKS, --devices, --sms, --transport, --fenced\n"
+    "                                       and --once\n"
+    "  --devices   put each rank on a GPU of its own, instead of all on the first\n"
     "  --splits    time all_to_all_v_2d of so many MiB a rank, instead of round trips\n"
     "  --transport auto|direct|stream\n"
     "  --wire plain|fp8|nvfp4\n"
@@ -53,6 +55,7 @@ struct Options {
   int skew = 1;
   bool keep_quantized = false;
   bool decode = false;
+  bool devices = false;
   bool rotate = false;
   bool fenced = false;
   bool parts = false;
@@ -83,6 +86,8 @@ struct Options {
         keep_quantized = true;
       } else if (*word == "--decode") {
         decode = true;
+      } else if (*word == "--devices") {
+        devices = true;
       } else if (*word == "--rotate") {
         rotate = true;
       } else if (*word == "--sms") {
@@ -111,6 +116,8 @@ struct Options {
       require(numbers[3] <= std::min(kMaxTopK, numbers[2]),
               "TOP_K can be at most 32 and at most EXPERTS");
     }
+    require(!devices || link_rate == 0,
+            "--link-rate models links on one GPU, and excludes --devices");
     require(routing.empty() || skew == 1, "--routing and --skew exclude each other");
     bool is_direct = chosen_transport() == Transport::kDirect;
     require(!decode || (inner && routing.empty() && skew == 1 && numbers[2] <= kMostRouterColumns),
@@ -137,7 +144,7 @@ struct Options {
 
   // What a Rig is made from.
   auto rig_settings() const {
-    return std::tuple(numbers[0], sms, chosen_transport(), fenced, once);
+    return std::tuple(numbers[0], devices, sms, chosen_transport(), fenced, once);
   }
 
  private:

@@ -1,12 +1,14 @@
 """Runs the benchmarks, and writes results.json, results.md and pictures."""
 
 import argparse
+import collections
+import ctypes
 import json
 import pathlib
-import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from sections import ROOT, TOKENS, Record, Sections
@@ -53,13 +55,31 @@ def plot_layers(records: list[Record], path: pathlib.Path) -> None:
     figure.savefig(path, dpi=80)
 
 
+def visible_gpus() -> list[str]:
+    """Their names. Unlike nvidia-smi, the driver heeds CUDA_VISIBLE_DEVICES."""
+    cuda, name, names = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(256), []
+    if status := cuda.cuInit(0):
+        sys.exit(f"the CUDA driver did not start: error {status}")
+    while cuda.cuDeviceGetName(name, len(name), len(names)) == 0:
+        names.append(name.value.decode())
+    return names
+
+
+def heading(results: dict[str, Any], sections: Iterable[str]) -> str:
+    """Names the GPUs that these sections used, which are the first of those that are visible."""
+    used = max((record.get("gpus", 1) for name in sections for record in results[name]), default=1)
+    names = collections.Counter(results["gpus"][:used])
+    return " and ".join(f"{count} x {name}" for name, count in names.items())
+
+
 def render(folder: pathlib.Path) -> None:
     from tabulate import tabulate
 
     results = json.loads((folder / "results.json").read_text())
-    text = f"# Results on {len(results['gpus'])} x {results['gpus'][0]}\n"
+    text = f"# Results on {heading(results, results['seconds'])}\n"
     for name in results["seconds"]:
-        text += f"\n## {name}\n\n{tabulate(results[name], headers='keys', tablefmt='github')}\n"
+        table = tabulate(results[name], headers="keys", tablefmt="github")
+        text += f"\n## {name}, on {heading(results, [name])}\n\n{table}\n"
         if name in results["failed"]:
             text += "\nThis section failed before its end.\n"
     (folder / "results.md").write_text(text)
@@ -68,11 +88,8 @@ def render(folder: pathlib.Path) -> None:
             plot(results[name], folder / f"{name.replace('_', '-')}.png")
 
 
-def run(sections: Sections, names: list[str], folder: pathlib.Path) -> list[str]:
+def run(sections: Sections, names: list[str], gpus: list[str], folder: pathlib.Path) -> list[str]:
     """Saves the results after each record, and returns the sections that failed."""
-    gpus = subprocess.check_output(
-        ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True
-    ).splitlines()
     results: dict[str, Any] = {"gpus": gpus, "seconds": {}, "failed": []}
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -116,8 +133,11 @@ def main() -> None:
     steps.add_argument("--json-only", action="store_true", help="write no tables and no plot")
     steps.add_argument("--from-json", action="store_true", help="write them, and run nothing")
     given = parser.parse_args()
-    sections = Sections(given.build, given.delays_build, given.peer, given.routing)
-    failed = [] if given.from_json else run(sections, given.only, given.out)
+    failed = []
+    if not given.from_json:
+        gpus = visible_gpus()
+        sections = Sections(given.build, given.delays_build, given.peer, given.routing, len(gpus))
+        failed = run(sections, given.only, gpus, given.out)
     if not given.json_only:
         render(given.out)
     if failed:

@@ -1,9 +1,10 @@
-// Many ranks on one GPU, each on SMs of its own, and how their steps are timed.
+// Ranks that each have a GPU, or some SMs of one, and how their steps are timed.
 #pragma once
 
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "base/driver.h"
 #include "base/kernels.h"
 #include "runtime/endpoint.h"
+#include "runtime/links.h"
 
 namespace moe::bench {
 
@@ -94,25 +96,29 @@ using Step = std::function<void(const Caller&, int)>;
 
 class Rig {
  public:
-  // `sms` of 0 divides the GPU evenly.
-  Rig(int ranks, int sms, Transport transport, bool fenced, double timeout_seconds) {
-    std::vector<cudaStream_t> streams = make_streams(ranks, sms);
+  // `sms` of 0 gives each rank an even share of the SMs.
+  Rig(int ranks, bool has_gpu_each, int sms, Transport transport, bool fenced,
+      double timeout_seconds)
+      : gpus_(has_gpu_each ? ranks : 1) {
+    if (has_gpu_each) fenced |= !open_links();
+    std::vector<cudaStream_t> streams = has_gpu_each ? take_gpus(sms) : divide_gpu(ranks, sms);
     std::vector<PeerMemory> peers;
     for (int rank = 0; rank < ranks; ++rank) {
+      select(rank);
       // With an empty pool, a buffer's offset is its address.
-      EndpointOptions options{0,
+      EndpointOptions options{rank % gpus_,
                               rank,
                               ranks,
                               uint32_t(rank),
-                              gpu_sms_ / ranks,
+                              gpu_sms_ * gpus_ / ranks,
                               sms_,
-                              timeout_seconds,
                               {},
                               /*has_fifos=*/transport == Transport::kStream,
                               fenced,
                               /*networked=*/false,
                               prepare_current_device().has_hopper_kernels};
       auto& endpoint = endpoints_.emplace_back(std::make_unique<Endpoint>(options));
+      endpoint->set_timeout(timeout_seconds);
       peers.push_back({endpoint->allocate_workspace(), {}, /*is_in_this_process=*/true});
       callers_.push_back({endpoint->view(),
                           arrays_.upload(std::vector{options.position}),
@@ -126,12 +132,16 @@ class Rig {
   }
 
   int ranks() const { return callers_.size(); }
+  int gpus() const { return gpus_; }
   int sms() const { return sms_; }
   double link_rate() const { return link_rate_; }
   // What the busiest link carried in one direction during a step that was last timed, over its
   // rate.
   double link_us() const { return link_us_; }
   size_t workspace_bytes() const { return callers_[0].self.workspace_bytes(); }
+
+  // Makes the rank's GPU the one on which arrays are made, filled and checked.
+  void select(int rank) const { check(cudaSetDevice(rank % gpus_), "selecting a GPU"); }
 
   // Applies to the steps that are timed from now on.
   void configure(uint64_t link_delay_ns, double link_rate, LowLatency algorithm) {
@@ -153,20 +163,26 @@ class Rig {
     if (links_) check(cudaMemset(links_, 0, 2 * ranks() * sizeof(PacedLink)), "clearing the links");
     std::vector<cudaGraphExec_t> graphs;
     for (const Caller& caller : callers_) graphs.push_back(record(caller, steps, step));
-    synchronize();
     auto replay = [&](int rank) {
+      select(rank);
       check(cudaGraphLaunch(graphs[rank], callers_[rank].stream), "replaying");
     };
     Arrays arrays;
-    char* other_memory = flushes_cache ? arrays.make<char>(cache_flush_bytes()) : nullptr;
+    std::vector<char*> other_memory;
+    for (int gpu = 0; flushes_cache && gpu < gpus_; ++gpu) {
+      select(gpu);
+      other_memory.push_back(arrays.make<char>(cache_flush_bytes()));
+    }
     std::vector<double> times;
     for (int i = 0; i < replays; ++i) {
-      if (flushes_cache) {
-        check(cudaMemset(other_memory, i, cache_flush_bytes()), "flushing the cache");
-        synchronize();
+      for (int gpu = 0; flushes_cache && gpu < gpus_; ++gpu) {
+        select(gpu);
+        check(cudaMemset(other_memory[gpu], i, cache_flush_bytes()), "flushing the cache");
       }
+      synchronize();
       // No rank can start before the last one does, so the last one's time is everyone's.
       for (int rank = 0; rank < ranks() - 1; ++rank) replay(rank);
+      select(ranks() - 1);
       times.push_back(elapsed_us(callers_.back().stream, [&] { replay(ranks() - 1); }) / steps);
       synchronize();
     }
@@ -179,8 +195,40 @@ class Rig {
   }
 
  private:
+  // Lets each GPU reach the others' arrays. Returns whether all links keep 128-byte stores whole.
+  bool open_links() const {
+    int visible;
+    check(cudaGetDeviceCount(&visible), "counting GPUs");
+    if (visible < gpus_) {
+      throw std::runtime_error("--devices needs a GPU for each of " + std::to_string(gpus_) +
+                               " ranks, but CUDA has " + std::to_string(visible));
+    }
+    bool keep_lines_whole = true;
+    for (int gpu = 0; gpu < gpus_; ++gpu) {
+      select(gpu);
+      for (int peer = 0; peer < gpus_; ++peer) {
+        if (peer == gpu) continue;
+        check(cudaDeviceEnablePeerAccess(peer, 0),
+              "giving GPU " + std::to_string(gpu) + " access to GPU " + std::to_string(peer));
+        keep_lines_whole &= link_between(gpu, peer) == "nvlink";
+      }
+    }
+    return keep_lines_whole;
+  }
+
+  std::vector<cudaStream_t> take_gpus(int sms) {
+    std::vector<cudaStream_t> streams(gpus_);
+    for (int gpu = 0; gpu < gpus_; ++gpu) {
+      select(gpu);
+      gpu_sms_ = std::min(gpu_sms_, prepare_current_device().sms);
+      check(cudaStreamCreateWithFlags(&streams[gpu], cudaStreamNonBlocking), "creating a stream");
+    }
+    sms_ = sms ? std::min(sms, gpu_sms_) : gpu_sms_;
+    return streams;
+  }
+
   // Green contexts keep a rank that waits from taking the SMs of the rank that it waits for.
-  std::vector<cudaStream_t> make_streams(int ranks, int sms) {
+  std::vector<cudaStream_t> divide_gpu(int ranks, int sms) {
     CUdevResource gpu;
     check(MOE_DRIVER(cuDeviceGetDevResource)(0, &gpu, CU_DEV_RESOURCE_TYPE_SM), "counting SMs");
     gpu_sms_ = gpu.sm.smCount;
@@ -208,7 +256,8 @@ class Rig {
     return streams;
   }
 
-  static cudaGraphExec_t record(const Caller& caller, int steps, const Step& step) {
+  cudaGraphExec_t record(const Caller& caller, int steps, const Step& step) const {
+    select(caller.self.rank);
     cudaGraph_t graph;
     cudaGraphExec_t executable;
     check(cudaStreamBeginCapture(caller.stream, cudaStreamCaptureModeRelaxed),
@@ -222,7 +271,10 @@ class Rig {
   }
 
   void synchronize() const {
-    check(cudaDeviceSynchronize(), "waiting for the GPU");
+    for (int gpu = 0; gpu < gpus_; ++gpu) {
+      select(gpu);
+      check(cudaDeviceSynchronize(), "waiting for a GPU");
+    }
     for (const Caller& caller : callers_)
       check(cudaStreamSynchronize(caller.stream), "waiting for a rank");
     for (const auto& endpoint : endpoints_) {
@@ -230,7 +282,8 @@ class Rig {
     }
   }
 
-  int gpu_sms_;
+  int gpus_;
+  int gpu_sms_ = INT_MAX;
   int sms_;
   double link_rate_ = 0;
   PacedLink* links_ = nullptr;

@@ -163,8 +163,10 @@ struct Measurement {
     Sets<Dispatch> dispatches = prepare_dispatches(/*keeps_quantized=*/false, arrays);
     Sets<Combine> combines(sets());
     for (int set = 0; set < sets(); ++set) {
-      for (int rank = 0; rank < problem.ranks; ++rank)
+      for (int rank = 0; rank < problem.ranks; ++rank) {
+        rig.select(rank);
         combines[set].push_back(prepare_combine(problem, dispatches[set][rank], rank, arrays));
+      }
     }
     report("", dispatches, combines);
     if (rig.link_rate() != 0) {
@@ -204,8 +206,10 @@ struct Measurement {
   Sets<Dispatch> prepare_dispatches(bool keeps_quantized, Arrays& arrays) const {
     Sets<Dispatch> calls(sets());
     for (int set = 0; set < sets(); ++set) {
-      for (int rank = 0; rank < problem.ranks; ++rank)
+      for (int rank = 0; rank < problem.ranks; ++rank) {
+        rig.select(rank);
         calls[set].push_back(prepare_dispatch(problem, layout, set, rank, keeps_quantized, arrays));
+      }
     }
     return calls;
   }

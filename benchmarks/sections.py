@@ -68,6 +68,14 @@ def measure(program: pathlib.Path, runs: Sequence[Run], ranks: int = 8) -> list[
     return [{"shape": shape} | json.loads(line) for shape, line in lines]
 
 
+def _decoding_runs(*options: object) -> list[Run]:
+    shapes = {"Qwen3-30B": LAYERS["Qwen3-30B"], FIRST: (*SHAPES[FIRST], 2048)}
+    return [
+        Run(name, (1, 8, 32), ("--decode", "--layer", inner, *options), numbers)
+        for name, (*numbers, inner) in shapes.items()
+    ]
+
+
 def serial_trips(records: Sequence[Record]) -> Record:
     """Each time's slope against the links' delay: how many trips follow one another."""
     delays_us = [record["link_delay_ns"] / 1000 for record in records]
@@ -106,11 +114,13 @@ class Sections:
     delays_build: pathlib.Path  # One with JAX_MOE_COMM_FAULT_INJECTION=ON.
     peer: pathlib.Path | None = None
     routing: pathlib.Path | None = None
+    gpus: int = 1
 
     def by_name(self) -> dict[str, Callable[[], Iterable[Record]]]:
         """The most telling come first, in case the report is cut short."""
         return {
-            "layers": self._layers,
+            "node_layers": self._node_layers,
+            "layers": lambda: self._layers(8, ("--link-rate", LINK_RATE), self.delays_build),
             "paced_links": self._paced_links,
             "decoding": self._decoding,
             "round_trips": lambda: self._beside_peer(MAIN_SHAPES, 8, TOKENS),
@@ -129,30 +139,47 @@ class Sections:
             "sms": self._sms,
             "one_rank": lambda: self._each([FIRST], [1], "--sms", 16, ranks=1),
             "scaling": lambda: self._each(["Qwen3-Next"], (4096, 40_960)),
-            "splits": lambda: measure(
-                self.build / "kernel_bench", [Run(FIRST, [256], ["--splits"], SHAPES[FIRST][:2])]
-            ),
+            "splits": lambda: self._measure([Run(FIRST, [256], ["--splits"], SHAPES[FIRST][:2])]),
         }
+
+    def _ranks(self, wanted: int = 8) -> int:
+        """With several GPUs each rank has one, and their number must divide the experts."""
+        return wanted if self.gpus == 1 else min(wanted, 1 << self.gpus.bit_length() - 1)
+
+    def _measure(self, runs: Sequence[Run], ranks: int = 8) -> list[Record]:
+        """On real links where there are several GPUs. Models of links use `measure` itself."""
+        if self.gpus > 1:
+            runs = [dataclasses.replace(run, options=("--devices", *run.options)) for run in runs]
+        return measure(self.build / "kernel_bench", runs, self._ranks(ranks))
 
     def _each(
         self, shapes: Sequence[str], sizes: Sequence[int], *options: object, ranks: int = 8
     ) -> list[Record]:
-        runs = [Run(shape, sizes, options) for shape in shapes]
-        return measure(self.build / "kernel_bench", runs, ranks)
+        return self._measure([Run(shape, sizes, options) for shape in shapes], ranks)
 
-    def _layers(self) -> Iterator[Record]:
+    def _node_layers(self) -> Iterator[Record]:
+        """What `layers` and `decoding` model."""
+        if self.gpus == 1:
+            print("node_layers: left out, as there is one GPU", file=sys.stderr)
+            return
+        yield from self._layers(self._ranks(), ("--devices",), self.build)
+        yield from self._measure(_decoding_runs())
+
+    def _layers(
+        self, ranks: int, links: tuple[object, ...], build: pathlib.Path
+    ) -> Iterator[Record]:
         with tempfile.TemporaryDirectory() as folder:
             runs, routings = [], []
             for shape, (*numbers, inner) in LAYERS.items():
                 files: dict[str, tuple[str, ...]] = {"uniform": ()}
                 for task, layers in (np.load(self.routing) if self.routing else {}).items():
-                    ids = most_uneven_layer(layers, ROUTING_EXPERTS, 8)
+                    ids = most_uneven_layer(layers, ROUTING_EXPERTS, ranks)
                     stretched(ids, *numbers[1:]).tofile(path := f"{folder}/{shape}-{task}")
                     files[task] = ("--routing", path)
-                options = ("--link-rate", LINK_RATE, "--layer", inner)
+                options = (*links, "--layer", inner)
                 runs += [Run(shape, TOKENS[2:], options + file, numbers) for file in files.values()]
                 routings += files
-            records = measure(self.delays_build / "kernel_bench", runs)
+            records = measure(build / "kernel_bench", runs, ranks)
         for routing, record in zip(routings, records, strict=True):
             yield {"routing": routing} | record
 
@@ -179,7 +206,7 @@ class Sections:
 
     def _peer_times(self, run: Run, ranks: int) -> dict[int, Record]:
         """By tokens. The peer does not take every shape, and then its failure is the record."""
-        if not self.peer:
+        if not self.peer or self.gpus > 1:  # It has all ranks on one GPU.
             return {}
         try:
             records = measure(self.peer, [run], ranks)
@@ -188,7 +215,7 @@ class Sections:
         return {r["tokens"]: {key: r[key] for key in r if "sided" in key} for r in records}
 
     def _other_shapes(self) -> Iterator[Record]:
-        for ranks in (8, 4, 16):
+        for ranks in dict.fromkeys(map(self._ranks, (8, 4, 16))):
             yield from self._beside_peer(OTHER_SHAPES, ranks, TOKENS[:1])
 
     def _wires(self) -> Iterator[Record]:
@@ -198,7 +225,7 @@ class Sections:
                 for shape in shapes
                 for wire in ("plain", "fp8", "nvfp4")
             ]
-            yield from measure(self.build / "kernel_bench", runs)
+            yield from self._measure(runs)
 
     def _serial_trips(self) -> Iterator[Record]:
         # None is zero, since a delay of any length also costs the time to read the clock.
@@ -213,20 +240,12 @@ class Sections:
             yield {"shape": FIRST, "tokens": 1, "algorithm": name} | serial_trips(records) | times
 
     def _decoding(self) -> Iterator[Record]:
-        def run(
-            name: str, numbers: Sequence[int], inner: int, sizes: Sequence[int], ns: int
-        ) -> Run:
-            return Run(name, sizes, ("--decode", "--layer", inner, "--link-delay", ns), numbers)
-
-        program, qwen = self.delays_build / "kernel_bench", LAYERS["Qwen3-30B"]
-        sizes = 1, 8, 32
-        yield from measure(
-            program,
-            [run("Qwen3-30B", qwen[:3], qwen[3], sizes, 1500), run(FIRST, (), 2048, sizes, 1500)],
-        )
+        program = self.delays_build / "kernel_bench"
+        yield from measure(program, _decoding_runs("--link-delay", 1500))
         # With such narrow experts, the time of reading them does not hide the delay.
-        delays_us = 4, 8, 16
-        records = measure(program, [run("narrow", qwen[:3], 8, [1], 1000 * us) for us in delays_us])
+        delays_us, numbers = (4, 8, 16), LAYERS["Qwen3-30B"][:3]
+        options = [("--decode", "--layer", 8, "--link-delay", 1000 * us) for us in delays_us]
+        records = measure(program, [Run("narrow", [1], each, numbers) for each in options])
         slope = np.polyfit(delays_us, [record["layer_us"] for record in records], 1)[0]
         yield {"shape": "narrow", "tokens": 1, "trips": round(float(slope), 1)}
 
@@ -249,7 +268,7 @@ class Sections:
         if not self.routing:
             print("routings: left out, as there is no --routing", file=sys.stderr)
             return []
-        ranks, runs = 8, {}
+        ranks, runs = self._ranks(), {}
         with tempfile.TemporaryDirectory() as folder, np.load(self.routing) as tasks:
             for index, task in enumerate(tasks):
                 ids, path = tasks[task].astype(np.int32), f"{folder}/{index}"
@@ -258,10 +277,11 @@ class Sections:
                 numbers = (ROUTING_HIDDEN, experts, ids.shape[2])
                 runs[task] = Run(task, sizes, ("--routing", path), numbers)
                 runs.setdefault("uniform", Run("uniform", sizes, (), numbers))
-            return measure(self.build / "kernel_bench", list(runs.values()), ranks)
+            return self._measure(list(runs.values()))
 
     def _sms(self) -> Iterator[Record]:
-        for ranks, counts in {8: (4, 8, 16), 2: (16, 32, 64)}.items():
+        on_one_gpu = {8: (4, 8, 16), 2: (16, 32, 64)}
+        for ranks, counts in (on_one_gpu if self.gpus == 1 else {8: (8, 16, 32, 64)}).items():
             for sms in counts:
                 yield from self._each([FIRST], TOKENS[2:], "--sms", sms, ranks=ranks)
 

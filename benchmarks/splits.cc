@@ -68,6 +68,7 @@ std::pair<double, double> measure(const Rig& rig, const Problem& problem,
   Arrays arrays;
   std::vector<Dispatch> calls;
   for (char* x : xs) {
+    rig.select(calls.size());
     Dispatch& call = calls.emplace_back(
         make_dispatch(arrays, layout, problem.ranks, problem.tokens, 1, problem.experts));
     call.ids = arrays.make<int32_t>(problem.tokens);
@@ -98,13 +99,15 @@ void time_splits(const Rig& rig, const Options& options, double copy_rate) {
     Arrays arrays;
     std::vector<char*> xs;
     for (int rank = 0; rank < problem.ranks; ++rank) {
+      rig.select(rank);
       xs.push_back(arrays.make<char>(problem.tokens * problem.row_bytes()));
       fill(problem.tokens_of(rank), problem.tokens, xs.back());
     }
     std::printf(
-        "{\"ranks\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, \"mib\": %d, "
+        "{\"ranks\": %d, \"gpus\": %d, \"sms_per_rank\": %d, \"hidden\": %d, \"experts\": %d, "
+        "\"mib\": %d, "
         "\"transport\": \"%s\", ",
-        problem.ranks, rig.sms(), problem.hidden, problem.experts, numbers[i],
+        problem.ranks, rig.gpus(), rig.sms(), problem.hidden, problem.experts, numbers[i],
         kTransportNames[options.transport].c_str());
     auto report = [&](const char* name, int ratio, bool takes_turns, const char* end) {
       auto [us, rows] =

@@ -16,9 +16,12 @@ from jax_moe_comm._parts.lora import LoRA
 from jax_moe_comm._parts.routers import Router
 from jax_moe_comm._quantized import Quantized
 from jax_moe_comm._route import Route
+from jax_moe_comm._runtime.native import CUSTOM_CALLS
 from jax_moe_comm._runtime.selection import available_transports
+from jax_moe_comm._runtime.waits import WaitStats
 
 __all__ = [
+    "CUSTOM_CALLS",
     "ClampedSwiGLU",
     "CommError",
     "Details",
@@ -38,6 +41,7 @@ __all__ = [
     "Stats",
     "SwiGLU",
     "Usage",
+    "WaitStats",
     "available_transports",
     "grouped_matmul",
     "plan_slots",
@@ -59,5 +63,6 @@ for _class in (
     Stats,
     SwiGLU,
     Usage,
+    WaitStats,
 ):
     _class.__module__ = __name__

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jax_moe_comm._base import checks
 from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._collectives import indexed, ragged, slots, whole
 from jax_moe_comm._collectives import splits as by_splits
@@ -18,6 +19,7 @@ from jax_moe_comm._route import Route
 from jax_moe_comm._runtime import devices
 from jax_moe_comm._runtime.selection import join
 from jax_moe_comm._runtime.spec import GroupSpec
+from jax_moe_comm._runtime.waits import WaitStats
 
 Call = TypeVar("Call", bound=Callable[..., Any])
 
@@ -395,6 +397,27 @@ class Group:
             self._connection.check()
         else:
             devices.drain(self._spec.local_devices.values())
+
+    def stats(self) -> dict[int, WaitStats]:
+        """Who waits for whom. It waits for no device, so it also answers while a call is stuck.
+
+        Returns:
+          For each of this process's devices, by its index in `mesh.devices.flat`: `calls`, the
+          exchanges that it has finished, and `waited`, `[R]`, the seconds that it has waited for
+          each rank. Both count from the last `reset`. It is empty where no CUDA kernel exchanges.
+        """
+        self._require_open()
+        return self._connection.stats() if self._connection else {}
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes how long this process's kernels wait for a rank, in compiled programs too.
+
+        It holds for calls that are waiting already, for equal groups, and after a `reset`.
+        """
+        seconds = checks.positive_number("seconds", seconds)
+        self._require_open()
+        if self._connection:
+            self._connection.set_timeout(seconds)
 
     def reset(self) -> None:
         """Makes a failed group work again, compiled programs included. Every process calls it."""

@@ -49,7 +49,7 @@ NATIVE_RIGS = [
     "threads-stream",
 ]
 XLA_RIGS = ["cpu-xla", "hosts-xla", "processes-xla"]
-MULTI_GPU_RIGS = ["gpus-direct", "gpus-stream", "gpus-xla"]
+MULTI_GPU_RIGS = ["gpus-direct", "gpus-stream", "gpus-xla", "slurm-direct", "slurm-stream"]
 # Two-level routing, with domains of so many ranks. On GPUs, NCCL joins the domains.
 DOMAIN_RIGS = ["hosts-by4-xla", "cpu-by2-xla", "processes-by4-direct", "processes-by2-direct"]
 # The rigs whose tests run side by side, since the GPU has no room for the crews of all at once.
@@ -123,6 +123,17 @@ def pytest_generate_tests(metafunc):
             names = [*names, *DOMAIN_RIGS]
     if marker := metafunc.definition.get_closest_marker("rigs"):
         names = [name for name in names if any(part in name for part in marker.args)]
+    if metafunc.definition.get_closest_marker("any_rig") and rigs.gpu_count() > 1:
+        transports = {name.rpartition("-")[2] for name in names if name in NATIVE_RIGS}
+        others = [name for name in [*NATIVE_RIGS, *MULTI_GPU_RIGS] if name not in names]
+        names = [
+            *names,
+            *(
+                name
+                for name in others
+                if name.rpartition("-")[2] in transports and not name.startswith("threads")
+            ),
+        ]
     if metafunc.definition.get_closest_marker("overlap"):
         names = [
             *names,
@@ -137,7 +148,7 @@ def _rig_name(item):
 
 def _needs_gpu(item):
     kind = _rig_name(item).partition("-")[0]
-    return "gpu" in item.fixturenames or kind in ("processes", "threads", "gpus")
+    return "gpu" in item.fixturenames or kind in ("processes", "threads", "gpus", "slurm")
 
 
 def _tests_at_a_time(item):
@@ -199,7 +210,8 @@ def rig(request):
     if transport == "nvshmem" and not importlib.util.find_spec("_jax_moe_comm_nvshmem"):
         _lacking(request.config, "this install has no NVSHMEM kernels")
     domain_size = int(domains[0].removeprefix("by")) if domains else None
-    rig = rigs.Rig(kind, transport, domain_size=domain_size, shared=True)
+    options = {"domain_size": domain_size, "shared": True, "hides_other_gpus": kind == "slurm"}
+    rig = rigs.Rig("processes" if kind == "slurm" else kind, transport, **options)
     rig.overlap = request.param.endswith("-overlap")
     # Most tests have batches near the size at which a transport changes its algorithm, so each
     # algorithm has rigs that take it wherever they can.
@@ -223,7 +235,12 @@ def own_rig(rig):
     with contextlib.ExitStack() as stack:
 
         def make(*options, **settings):
-            own = rigs.Rig(rig.kind, rig.transport, *options, **settings)
+            own = rigs.Rig(
+                rig.kind,
+                rig.transport,
+                *options,
+                **{"hides_other_gpus": rig.hides_other_gpus} | settings,
+            )
             own.overlap = rig.overlap
             return stack.enter_context(contextlib.closing(own))
 

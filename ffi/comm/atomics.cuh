@@ -111,4 +111,13 @@ class Stopwatch {
   uint64_t start_ns_ = 0;
 };
 
+// Whether a wait for other work on the same GPU has lasted so long that it must be a defect. That
+// work may itself wait for peers, at most three times in a row. If it cannot, `host` is null.
+MOE_INLINE bool has_waited_too_long(Stopwatch& watch, HostReport* host) {
+  constexpr uint64_t kLongestWorkNs = 60'000'000'000;
+  uint64_t waited_ns = watch.elapsed_ns();
+  return waited_ns > kLongestWorkNs &&
+         (!host || waited_ns > kLongestWorkNs + 4 * load_relaxed(host->longest_timeout_ns));
+}
+
 }  // namespace moe

@@ -34,7 +34,6 @@ MOE_INLINE void barrier_arrive(const Comm& comm, int phase, int item, bool tells
 // One warp waits for this rank's items. It does so even after a failure, since they may still be
 // writing. Returns false in a lane whose item was skipped.
 MOE_INLINE bool barrier_wait_for_own_rank(const Comm& comm, int phase) {
-  constexpr uint64_t kLongestItemNs = 60'000'000'000;
   bool ok = true;
 #pragma unroll 1
   for (int item = lane_id(); item < work_items() && work_items() > 1; item += 32) {
@@ -42,8 +41,7 @@ MOE_INLINE bool barrier_wait_for_own_rank(const Comm& comm, int phase) {
     uint64_t target = arrived_flag(), value;
     Stopwatch watch;
     for (unsigned polls = 1; (value = load_acquire(flag)) < target; ++polls) {
-      if (polls % Comm::kPollsPerCheck == 0 &&
-          watch.elapsed_ns() > 2 * comm.self().timeout_ns + kLongestItemNs) {
+      if (polls % 1024 == 0 && has_waited_too_long(watch, comm.self().report)) {
         comm.fail(Cause::kStalled, comm.rank());
         comm.trap();
       }

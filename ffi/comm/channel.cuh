@@ -336,8 +336,7 @@ class Channel {
 
   // Counts a poll of the whole warp that found nothing, and now and then checks the deadline.
   __device__ void count_miss(unsigned& misses, Stopwatch& watch, int peer, Cause if_late) {
-    constexpr unsigned kMissesPerCheck = 128;
-    if (++misses % kMissesPerCheck != 0) return;
+    if (++misses % Comm::kPollsPerCheck != 0) return;
     failed_ = !__all_sync(kAllLanes, comm_.keep_waiting(watch, peer, if_late));
   }
 

@@ -5,6 +5,7 @@
 #include "comm/flagged.cuh"
 #include "comm/pacing.cuh"
 #include "comm/rank.cuh"
+#include "comm/wait_totals.cuh"
 
 namespace moe {
 
@@ -25,7 +26,7 @@ struct Heartbeat {
 // outbox that holds the flag: Mailbox or Fifo.
 class Comm : public Rank {
  public:
-  static constexpr unsigned kPollsPerCheck = 256;
+  static constexpr unsigned kPollsPerCheck = 32;
 
   using Rank::Rank;
 
@@ -149,10 +150,17 @@ class Comm : public Rank {
                                                      int peer, Cause if_late) {
     constexpr uint64_t kFirstHeartbeatNs = 500'000, kOverduePeerNs = 200'000'000;
     Control& control = *params.self.control;
+    if (waited_ns < kShortestCountedWaitNs) return true;
     if (load_relaxed(control.status) != 0) return false;
+    // Reading the host's memory in every thread would take the bus from the program's own copies.
+    uint64_t& hosts_timeout_ns = params.self.report->timeout_ns;
+    if (count_wait(params.self, peer, waited_ns))
+      store_relaxed(control.timeout_ns, load_relaxed(hosts_timeout_ns));
     if (waited_ns < kFirstHeartbeatNs) return true;
     Comm comm(params);
-    uint64_t limit_ns = params.self.timeout_ns;
+    uint64_t limit_ns = load_relaxed(control.timeout_ns), extra_ns = 0;
+    if (waited_ns > limit_ns)
+      limit_ns = load_relaxed(hosts_timeout_ns);  // It may have been raised.
     Heartbeat own = Heartbeat::of(epoch(), waited_ns > limit_ns / 2, params.signature);
     auto* sent = reinterpret_cast<unsigned long long*>(&control.heartbeat);
     bool is_new =
@@ -167,9 +175,9 @@ class Comm : public Rank {
         return comm.fail(Cause::kMismatch, other);
       // A peer that is itself waiting gets extra time to time out, and to name the real culprit.
       if (other == peer && theirs.is_overdue() && theirs.epoch() + 1 >= epoch())
-        limit_ns += kOverduePeerNs;
+        extra_ns = kOverduePeerNs;
     }
-    return waited_ns <= limit_ns || comm.fail(if_late, peer);
+    return waited_ns <= limit_ns + extra_ns || comm.fail(if_late, peer);
   }
 
   bool failed_ = false;

@@ -25,6 +25,7 @@ MOE_INLINE uint64_t book(PacedLink& link, const Pacing& pacing, uint64_t now, un
 // Lanes that call it together are served together, with one booking on each link.
 inline __device__ __noinline__ void book_transfers(const RankView& self, Direction direction,
                                                    int peer, unsigned bytes, bool waits) {
+  constexpr uint64_t kLongestPauseNs = 5'000'000'000;
   auto now = [] { return cuda::ptx::get_sreg_globaltimer() * kTicksPerNs; };
   if (peer == self.rank || unsigned(peer) >= unsigned(self.size)) bytes = 0;
   unsigned lanes = __activemask(), alike = __match_any_sync(lanes, bytes ? peer : -1);
@@ -36,7 +37,7 @@ inline __device__ __noinline__ void book_transfers(const RankView& self, Directi
   if (of_all != 0 && lane_id() == first_lane(lanes))
     own_end = book(links[2 * self.rank + int(direction)], self.pacing, start, of_all);
   if (!waits) return;
-  for (end = min(max(end, own_end), start + self.timeout_ns * kTicksPerNs); now() < end;)
+  for (end = min(max(end, own_end), start + kLongestPauseNs * kTicksPerNs); now() < end;)
     __nanosleep(200);
   __syncwarp(lanes);
 }

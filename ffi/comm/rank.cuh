@@ -85,6 +85,10 @@ class Rank {
     }
     if (threadIdx.x < kMaxFields) control.tasks_drawn[1 - parity()][threadIdx.x] = 0;
   }
+  // That block calls it as it ends a call that has not failed in it.
+  __device__ void report_end() const {
+    if (threadIdx.x == 0) store_relaxed(self().report->next_epoch, epoch() + 1);
+  }
 
   // An inbox holds what `peer` has told this rank, and an outbox what this rank tells `peer`.
   __device__ Mailbox& inbox(int peer) const { return peers()[rank()].workspace[peer]; }

@@ -148,22 +148,37 @@ constexpr int kTicketBits = 16;
 // Epochs and steps start here, so that every test would meet a counter that wraps at 32 bits.
 constexpr uint64_t kFirstCount = (uint64_t{1} << 32) - 64;
 
+// For how long any of a rank's threads have waited for one peer: see comm/wait_totals.cuh.
+struct WaitTotal {
+  uint64_t ns;
+  uint64_t counted_until;  // By the GPU's clock.
+};
+
 // The part of a rank's state that outlives its workspace: a replayed graph finds the rest here.
 struct Control {
   uint64_t tickets;  // The epoch, above the number of work items that its kernel has drawn.
   alignas(128) uint64_t status;
-  uint64_t heartbeat;  // The last that was sent.
-  uint64_t steps;      // How many steps of every FIFO earlier calls have used up.
+  uint64_t heartbeat;   // The last that was sent.
+  uint64_t steps;       // How many steps of every FIFO earlier calls have used up.
+  uint64_t timeout_ns;  // A copy of the host's, which waits renew now and then.
   Peer peers[kMaxRanks];
   // The tasks that warps have drawn, by parity and field. A call clears the next one's counters.
   alignas(128) int32_t tasks_drawn[2][kMaxFields];
+  alignas(128) WaitTotal waits[kMaxRanks];
 };
 
-// What kernels tell the host. It lies in pinned memory, so that it can be read after a trap.
+// What kernels and the host tell each other. It lies in pinned memory, so the host needs no help
+// from the driver to reach it, and can do so while a kernel is stuck or after a trap.
 struct HostReport {
   uint64_t status;
   uint64_t has_trapped;
   uint64_t has_test_pattern;  // The answer of the last test of a link.
+  uint64_t next_epoch;        // That of the first call that has not ended.
+  uint64_t waited_ns[kMaxRanks];
+  // The host writes these two. Waits for a rank's own kernels must outlast any wait for a peer that
+  // those may be in, so they go by the longest timeout that the group has had.
+  alignas(128) uint64_t timeout_ns;
+  uint64_t longest_timeout_ns;
 };
 
 struct InjectedDelays {
@@ -190,7 +205,6 @@ struct RankView {
   Control* control;
   HostReport* report;
   char* pool;
-  uint64_t timeout_ns;
   int rank;
   int size;
   int sms;  // The rank's share of its GPU, which may be more than `max_blocks`.

@@ -10,17 +10,16 @@ namespace moe::mma {
 
 namespace ptx = cuda::ptx;
 
-// Only loads and running warps are waited for, and an exchange that ends its wait within
-// `exchange_ns` even if it fails. So a wait that reaches its deadline is a defect.
+// Only loads and running warps are waited for, and the exchange of the rank that `exchange` belongs
+// to, if that is not null. It ends its waits in time even if it fails.
 template <class Done>
-MOE_INLINE void spin_until(const uint64_t& exchange_ns, Done is_done) {
-  constexpr uint64_t kLongestWaitNs = 60'000'000'000;
+MOE_INLINE void spin_until(HostReport* const& exchange, Done is_done) {
   if (is_done()) return;
   Stopwatch watch;
   for (unsigned polls = 1; !is_done(); ++polls) {
     // A store to address 0 ends the kernel as a trap would. With a trap in it, ptxas 13.0 would
     // not let the consumers use the registers that setmaxnreg gives them.
-    if (polls % 1024 == 0 && watch.elapsed_ns() > kLongestWaitNs + exchange_ns)
+    if (polls % 1024 == 0 && has_waited_too_long(watch, exchange))
       asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
   }
 }

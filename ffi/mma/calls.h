@@ -35,7 +35,7 @@ struct Beside {
   RowWindows arrived;
   // If it has counts, each row of the outputs counts once for each chunk, when it is stored.
   RowWindows stored;
-  uint64_t longest_wait_ns;  // For the exchange, which has a shorter deadline of its own.
+  HostReport* report;  // The exchange's, whose timeout bounds the matmul's waits for it.
   InjectedDelays delays;
 };
 

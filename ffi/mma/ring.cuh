@@ -82,7 +82,7 @@ class Ring {
 
  private:
   __device__ void wait(uint64_t* barrier, uint32_t parity) const {
-    spin_until(problem_.beside.longest_wait_ns,
+    spin_until(problem_.beside.report,
                [&] { return ptx::mbarrier_try_wait_parity(barrier, parity); });
   }
 

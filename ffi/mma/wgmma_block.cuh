@@ -74,7 +74,7 @@ class Producer {
   __device__ void wait_for_rows(const Tile& tile) {
     const RowWindows& windows = problem_.beside.arrived;
     int last = (tile.row + tile.rows - 1) >> windows.shift;
-    spin_until(problem_.beside.longest_wait_ns, [&] {
+    spin_until(problem_.beside.report, [&] {
       if (last >= arrived_windows_)
         arrived_windows_ = complete_windows(windows, windows.window_rows());
       bool has_weights = tile.group < problem_.second_member_group ||

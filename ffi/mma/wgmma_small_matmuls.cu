@@ -72,7 +72,7 @@ struct Place {
 
  private:
   __device__ void wait(uint64_t* barriers, uint32_t phase) const {
-    spin_until(0, [&] { return ptx::mbarrier_try_wait_parity(barriers + stage, phase); });
+    spin_until(nullptr, [&] { return ptx::mbarrier_try_wait_parity(barriers + stage, phase); });
   }
 };
 
@@ -203,8 +203,9 @@ MOE_INLINE void load_rows(Place place) {
     const float* scales[] = {matmul.input_scales + sources[0] * matmul.steps,
                              matmul.input_scales + sources[1] * matmul.steps};
     if (tile.is_down)
-      spin_until(
-          0, [&] { return are_tiles_stored(both.stored_tiles[tile.run], both.up.tiles_across); });
+      spin_until(nullptr, [&] {
+        return are_tiles_stored(both.stored_tiles[tile.run], both.up.tiles_across);
+      });
     __syncwarp();
 #pragma unroll 1
     for (int step = 0, offset = 0; offset < row_bytes;

@@ -9,10 +9,16 @@
 #include "runtime/error_message.h"
 
 namespace moe {
+namespace {
+
+uint64_t load_shared(const uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
+void store_shared(uint64_t& word, uint64_t value) {
+  __atomic_store_n(&word, value, __ATOMIC_RELEASE);
+}
+
+}  // namespace
 
 Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
-  // About 30 years, which keeps sums of deadlines far from overflow.
-  constexpr double kLongestTimeoutNs = 1e18;
   constexpr int kFifoBlocks = 32;
   int fifos = options.networked ? 512 : 4096;  // About 117 and 75 MiB.
   DeviceScope scope(options.device);
@@ -27,7 +33,6 @@ Endpoint::Endpoint(const EndpointOptions& options) : options_(options) {
         "allocating pinned memory");
   *view_.report = {};
   view_.pool = options.pool.pointer();
-  view_.timeout_ns = std::min(options.timeout_seconds * 1e9, kLongestTimeoutNs);
   view_.rank = options.rank;
   view_.size = options.size;
   view_.sms = options.sms;
@@ -102,12 +107,29 @@ void Endpoint::reset() {
   auto control = std::make_unique<Control>();
   control->tickets = kFirstCount << kTicketBits;
   control->steps = kFirstCount;
+  control->timeout_ns = load_shared(view_.report->timeout_ns);
   std::copy(peers_.begin(), peers_.end(), control->peers);
   check(cudaMemcpyAsync(view_.control, control.get(), sizeof(Control), cudaMemcpyHostToDevice,
                         cudaStreamPerThread),
         "writing a control block");
   check(cudaStreamSynchronize(cudaStreamPerThread), "writing a control block");
-  *view_.report = {};
+  HostReport& report = *view_.report;
+  store_shared(report.next_epoch, kFirstCount);
+  store_shared(report.status, 0);
+  store_shared(report.has_trapped, 0);
+  for (int rank = 0; rank < view_.size; ++rank) {
+    store_shared(report.waited_ns[rank], 0);
+    waited_on_host_ns_[rank] = 0;
+  }
+}
+
+void Endpoint::set_timeout(double seconds) {
+  // About 30 years, which keeps sums of deadlines far from overflow.
+  constexpr double kLongestTimeoutNs = 1e18;
+  HostReport& report = *view_.report;
+  uint64_t ns = std::min(seconds * 1e9, kLongestTimeoutNs);
+  store_shared(report.longest_timeout_ns, std::max(ns, load_shared(report.longest_timeout_ns)));
+  store_shared(report.timeout_ns, ns);
 }
 
 void Endpoint::close() {
@@ -130,14 +152,30 @@ void Endpoint::inject_faults(const InjectedDelays& delays, int window, LowLatenc
   view_.low_latency = low_latency;
 }
 
-std::optional<std::string> Endpoint::error_message() const {
-  Status status{__atomic_load_n(&view_.report->status, __ATOMIC_ACQUIRE)};
-  if (status.word == 0) return std::nullopt;
-  return explain(status, view_.rank, options_.timeout_seconds);
+double Endpoint::timeout_seconds() const { return load_shared(view_.report->timeout_ns) / 1e9; }
+
+EndpointStats Endpoint::stats() const {
+  uint64_t next_epoch = load_shared(view_.report->next_epoch);
+  // One block may end a call well that has failed in another.
+  if (Status failure = status(); failure.word != 0)
+    next_epoch = std::min(next_epoch, failure.epoch());
+  EndpointStats stats{next_epoch - kFirstCount, std::vector<double>(view_.size)};
+  for (int rank = 0; rank < view_.size; ++rank) {
+    if (rank != view_.rank)
+      stats.waited[rank] =
+          (load_shared(view_.report->waited_ns[rank]) + waited_on_host_ns_[rank]) / 1e9;
+  }
+  return stats;
 }
 
-bool Endpoint::has_trapped() const {
-  return __atomic_load_n(&view_.report->has_trapped, __ATOMIC_ACQUIRE) != 0;
+Status Endpoint::status() const { return {load_shared(view_.report->status)}; }
+
+std::optional<std::string> Endpoint::error_message() const {
+  Status failure = status();
+  if (failure.word == 0) return std::nullopt;
+  return explain(failure, view_.rank, timeout_seconds());
 }
+
+bool Endpoint::has_trapped() const { return load_shared(view_.report->has_trapped) != 0; }
 
 }  // namespace moe

@@ -17,7 +17,6 @@ struct EndpointOptions {
   uint32_t position;
   int sms;  // The rank's share of its GPU. All ranks must give the same, and the same `max_blocks`.
   int max_blocks;
-  double timeout_seconds;
   Region pool;  // The addresses of XLA's memory, or empty if they are not one range.
   bool has_fifos;
   bool fenced;  // Whether a link may tear a 128-byte store.
@@ -32,7 +31,13 @@ struct PeerMemory {
   bool is_in_this_process;
 };
 
-// Only map_pool() and the const methods may run while the rank has calls in flight.
+// Both count from the last reset.
+struct EndpointStats {
+  uint64_t calls;              // Those that have ended before any failure.
+  std::vector<double> waited;  // Seconds, by rank.
+};
+
+// Only map_pool(), set_timeout() and the const methods may run while the rank has calls in flight.
 class Endpoint {
  public:
   // The control block is never freed, because a graph that was recorded with it can be replayed at
@@ -51,6 +56,8 @@ class Endpoint {
   void reset();
   // Waits for no peer.
   void close();
+  // For waits that are under way too. A reset keeps it.
+  void set_timeout(double seconds);
   // For tests, alike on all ranks and before any call is recorded.
   void inject_faults(const InjectedDelays& delays, int window,
                      LowLatency low_latency = LowLatency::kBySize);
@@ -66,12 +73,22 @@ class Endpoint {
   const EndpointOptions& options() const { return options_; }
   const RankView& view() const { return view_; }
   bool is_open() const { return open_; }
+  double timeout_seconds() const;
+  EndpointStats stats() const;
   // Why the group has failed, if it has.
   std::optional<std::string> error_message() const;
+  // The rank that the message blames.
+  int culprit() const { return status().culprit(); }
   // Whether a kernel has ended the CUDA context. error_message() then says why.
   bool has_trapped() const;
 
+ protected:
+  // For the time that the host holds a launch back until `rank` is ready for its own.
+  void count_wait_on_host(int rank, uint64_t ns) { waited_on_host_ns_[rank] += ns; }
+
  private:
+  Status status() const;
+
   EndpointOptions options_;
   RankView view_{};
   char* workspace_ = nullptr;
@@ -79,6 +96,7 @@ class Endpoint {
   std::map<int, Mapping> imported_pools_;  // By rank, for those in other processes.
   std::vector<Peer> peers_;
   std::atomic<bool> open_ = false;
+  std::atomic<uint64_t> waited_on_host_ns_[kMaxRanks] = {};
 };
 
 }  // namespace moe

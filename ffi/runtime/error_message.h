@@ -49,6 +49,8 @@ inline std::string explain(Status status, int rank, double timeout_seconds) {
   if (cause == Cause::kOverflow)
     text << " has no room for all of its rows, because tokens repeat an expert id: pass a capacity "
             "to the layout";
+  text << ". That was call " << status.epoch() - kFirstCount + 1
+       << " since the group was made or reset";
   return text.str();
 }
 

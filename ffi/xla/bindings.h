@@ -41,22 +41,31 @@ inline nb::class_<XlaEndpoint> bind_endpoints(nb::module_& module, bool networke
 #endif
   module.def(
       "obtain_endpoint",
-      [networked](int64_t group, int device, int rank, int size, uint32_t position, int sms,
-                  int max_blocks, double timeout, uintptr_t pool_address, size_t pool_bytes,
-                  bool has_fifos, bool fenced, bool all_have_wgmma) -> XlaEndpoint& {
+      [networked](int64_t group, int64_t abstract_group, int device, int rank, int size,
+                  uint32_t position, int sms, int max_blocks, uintptr_t pool_address,
+                  size_t pool_bytes, bool has_fifos, bool fenced,
+                  bool all_have_wgmma) -> XlaEndpoint& {
         Region pool{pool_address, pool_bytes};
-        return obtain_endpoint(group, {device, rank, size, position, sms, max_blocks, timeout, pool,
-                                       has_fifos, fenced, networked, all_have_wgmma});
+        return obtain_endpoint({group, abstract_group},
+                               {device, rank, size, position, sms, max_blocks, pool, has_fifos,
+                                fenced, networked, all_have_wgmma});
       },
-      "group"_a, "device"_a, "rank"_a, "size"_a, "position"_a, "sms"_a, "max_blocks"_a, "timeout"_a,
-      "pool_address"_a, "pool_bytes"_a, "has_fifos"_a, "fenced"_a, "all_have_wgmma"_a,
-      nb::rv_policy::reference, ReleasesGil());
+      "group"_a, "abstract_group"_a, "device"_a, "rank"_a, "size"_a, "position"_a, "sms"_a,
+      "max_blocks"_a, "pool_address"_a, "pool_bytes"_a, "has_fifos"_a, "fenced"_a,
+      "all_have_wgmma"_a, nb::rv_policy::reference, ReleasesGil());
   return nb::class_<XlaEndpoint>(module, "Endpoint")
       .def("reset", &XlaEndpoint::reset, ReleasesGil())
       .def("count_executions_anew", &XlaEndpoint::count_executions_anew)
       .def("pause_executions", &XlaEndpoint::pause_executions)
       .def("close", &XlaEndpoint::close, ReleasesGil())
       .def("error_message", &XlaEndpoint::error_message)
+      .def("culprit", &XlaEndpoint::culprit)
+      .def("set_timeout", &XlaEndpoint::set_timeout)
+      .def("stats",
+           [](const XlaEndpoint& endpoint) {
+             EndpointStats stats = endpoint.stats();
+             return nb::make_tuple(stats.calls, stats.waited);
+           })
       .def("has_trapped", &XlaEndpoint::has_trapped)
       .def("workspace_bytes",
            [](const XlaEndpoint& endpoint) { return endpoint.view().workspace_bytes(); })

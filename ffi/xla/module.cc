@@ -10,6 +10,7 @@
 
 #include "base/driver.h"
 #include "base/kernels.h"
+#include "runtime/links.h"
 #include "xla/bindings.h"
 
 namespace moe {
@@ -20,18 +21,6 @@ std::string bus_id(int device) {
   char name[32];
   check(cudaDeviceGetPCIBusId(name, sizeof(name), device), "describing a GPU");
   return name;
-}
-
-// NVLink carries atomics, but so does PCIe under some settings, so Python asks NVML too.
-std::string link_between(int device, int peer) {
-  if (peer == device) return "self";
-  auto has = [&](cudaDeviceP2PAttr attribute) {
-    int value;
-    check(cudaDeviceGetP2PAttribute(&value, attribute, device, peer), "describing a link");
-    return value != 0;
-  };
-  if (!has(cudaDevP2PAttrAccessSupported)) return "none";
-  return has(cudaDevP2PAttrNativeAtomicSupported) ? "nvlink" : "pcie";
 }
 
 // The GPU's identity, its number of SMs, and its link to each GPU that this process can see.

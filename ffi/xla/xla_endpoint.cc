@@ -20,43 +20,52 @@ std::shared_mutex endpoints_mutex;
 auto& endpoints = *new std::multimap<int64_t, XlaEndpoint*>;
 
 template <class Matches>
-XlaEndpoint* search(int64_t group, Matches matches) {
+std::vector<XlaEndpoint*> search(int64_t group, Matches matches) {
   std::shared_lock lock(endpoints_mutex);
+  std::vector<XlaEndpoint*> found;
   auto [first, last] = endpoints.equal_range(group);
   for (auto entry = first; entry != last; ++entry) {
-    if (matches(*entry->second)) return entry->second;
+    if (matches(*entry->second)) found.push_back(entry->second);
   }
-  return nullptr;
+  return found;
 }
 
 }  // namespace
 
-XlaEndpoint& obtain_endpoint(int64_t group, const EndpointOptions& options) {
-  XlaEndpoint* endpoint = search(group, [&](const XlaEndpoint& known) {
+XlaEndpoint& obtain_endpoint(GroupKeys keys, const EndpointOptions& options) {
+  auto found = search(keys.own, [&](const XlaEndpoint& known) {
     return known.options().position == options.position &&
            known.options().pool.address == options.pool.address;
   });
-  if (endpoint) return *endpoint;
+  if (!found.empty()) return *found.front();
   // Outside the lock, since loading kernels can wait for calls that are in flight.
-  endpoint = new XlaEndpoint(options);
+  auto* endpoint = new XlaEndpoint(options);
   std::lock_guard lock(endpoints_mutex);
-  endpoints.emplace(group, endpoint);
+  endpoints.insert({{keys.own, endpoint}, {keys.abstract, endpoint}});
   return *endpoint;
 }
 
 XlaEndpoint& find_endpoint(int64_t group, const void* buffer) {
-  XlaEndpoint* endpoint = search(
+  auto found = search(
       group, [&](const XlaEndpoint& known) { return known.options().pool.holds(buffer, 1); });
-  if (!endpoint) {
+  if (found.empty()) {
     int device;
     check(cudaGetDevice(&device), "finding the current GPU");
-    endpoint =
+    found =
         search(group, [&](const XlaEndpoint& known) { return known.options().device == device; });
   }
-  if (!endpoint)
+  if (found.empty())
     throw std::runtime_error("this process has not made the group, or this GPU is not in it");
-  if (!endpoint->is_open()) throw std::runtime_error("the group is closed");
-  return *endpoint;
+  auto is_open = [](const XlaEndpoint* endpoint) { return endpoint->is_open(); };
+  auto open = std::find_if(found.begin(), found.end(), is_open);
+  if (open == found.end()) throw std::runtime_error("the group is closed");
+  if (std::any_of(open + 1, found.end(), is_open)) {
+    throw std::runtime_error(
+        "several open groups on this GPU differ only in their devices, and a program that was "
+        "traced on an AbstractMesh cannot tell them apart: close all but one, or give them "
+        "different timeouts");
+  }
+  return **open;
 }
 
 void XlaEndpoint::count_executions_anew(Refusal refusal) {
@@ -119,9 +128,6 @@ void XlaEndpoint::begin_execution(int64_t run) {
 }
 
 void XlaEndpoint::launch_together(const Caller& caller, const AnyCall& call) {
-  auto meet_teammates = [&] {
-    return meet(teammates_, &XlaEndpoint::progress_with_teammates_, options().timeout_seconds);
-  };
   Caller informed = caller;
   if (const XlaEndpoint* absent = meet_teammates()) informed.absent_rank = absent->options().rank;
   meet_other_teams();
@@ -140,13 +146,28 @@ void XlaEndpoint::launch_in_order(const Caller& caller, const AnyCall& call) {
   last_stream_ = caller.stream;
 }
 
+const XlaEndpoint* XlaEndpoint::meet_teammates() {
+  Progress progress = &XlaEndpoint::progress_with_teammates_;
+  std::chrono::nanoseconds counted{};
+  return meet(teammates_, progress, [&](std::chrono::nanoseconds waited) {
+    for (const XlaEndpoint* rank : teammates_) {
+      if (rank->*progress < this->*progress)
+        count_wait_on_host(rank->options().rank, (waited - counted).count());
+    }
+    counted = waited;
+    return waited.count() / 1e9 <= timeout_seconds();
+  });
+}
+
 // Ranks at other positions of the mesh can hold up this team's launches too. But one of them may
 // never come, and that is no fault: it has left a loop sooner, or taken another branch.
 void XlaEndpoint::meet_other_teams() {
   constexpr double kLongestSeconds = 5;
   if (local_ranks_.size() == teammates_.size()) return;
-  double seconds = std::min(options().timeout_seconds / 4, kLongestSeconds);
-  const XlaEndpoint* absent = meet(local_ranks_, &XlaEndpoint::progress_with_all_, seconds);
+  double seconds = std::min(timeout_seconds() / 4, kLongestSeconds);
+  const XlaEndpoint* absent =
+      meet(local_ranks_, &XlaEndpoint::progress_with_all_,
+           [&](std::chrono::nanoseconds waited) { return waited.count() / 1e9 <= seconds; });
   if (!absent) return;
   ++misses_;
   std::fprintf(stderr,
@@ -158,9 +179,11 @@ void XlaEndpoint::meet_other_teams() {
                misses_ < kMostMisses ? "this execution ends" : "the group is reset");
 }
 
-// Takes a step, and waits until all of `ranks` have come as far. Returns one that has not in time.
-// This rank then waits for them no more in this execution, and none of them waits for it.
-const XlaEndpoint* XlaEndpoint::meet(const Ranks& ranks, Progress progress, double seconds) {
+// Takes a step, and waits until all of `ranks` have come as far, for as long as `keeps_waiting`
+// says. Returns one that has not come by then. This rank then waits for them no more in this
+// execution, and none of them waits for it.
+const XlaEndpoint* XlaEndpoint::meet(const Ranks& ranks, Progress progress,
+                                     const Patience& keeps_waiting) {
   auto& own = this->*progress;
   if ((own & kLastStep) == kLastStep) return nullptr;
   ++own;
@@ -172,8 +195,8 @@ const XlaEndpoint* XlaEndpoint::meet(const Ranks& ranks, Progress progress, doub
     while (rank->*progress < own) {
       // The kernels of a group that has failed or closed wait for nobody.
       bool group_has_ended = std::any_of(ranks.begin(), ranks.end(), has_ended);
-      std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
-      if (group_has_ended || waited.count() > seconds) {
+      auto waited = std::chrono::steady_clock::now() - start;
+      if (group_has_ended || !keeps_waiting(waited)) {
         own |= kLastStep;
         return group_has_ended ? nullptr : rank;
       }

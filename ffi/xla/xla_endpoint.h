@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -63,7 +64,10 @@ class XlaEndpoint : public Endpoint {
 
   static constexpr int kMostMisses = 2;
 
-  const XlaEndpoint* meet(const Ranks& ranks, Progress progress, double seconds);
+  using Patience = std::function<bool(std::chrono::nanoseconds waited)>;
+
+  const XlaEndpoint* meet(const Ranks& ranks, Progress progress, const Patience& keeps_waiting);
+  const XlaEndpoint* meet_teammates();
   void meet_other_teams();
 
   std::mutex mutex_;  // Guards the next three.
@@ -86,9 +90,14 @@ class XlaEndpoint : public Endpoint {
   int misses_ = 0;  // How many executions in a row have waited in vain in meet_other_teams().
 };
 
-// Compiled programs find their endpoint by the group's key, never by pointer.
-// This makes it the first time that it is asked for. It lives as long as the process.
-XlaEndpoint& obtain_endpoint(int64_t group, const EndpointOptions& options);
+// Compiled programs find their endpoint by one of these, never by pointer.
+struct GroupKeys {
+  int64_t own;
+  int64_t abstract;  // That of a group with the same arguments on an AbstractMesh.
+};
+
+// This makes an endpoint the first time that it is asked for. It lives as long as the process.
+XlaEndpoint& obtain_endpoint(GroupKeys keys, const EndpointOptions& options);
 // The group's open endpoint on the current GPU. Where ranks share it, it is the one whose pool
 // holds `buffer`. Throws if there is none.
 XlaEndpoint& find_endpoint(int64_t group, const void* buffer);

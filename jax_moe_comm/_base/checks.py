@@ -49,6 +49,12 @@ def boolean(name: str, value: Any) -> bool:
 def array(name: str, value: Any) -> jax.Array:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} must be an array, but got {type(value).__name__}")
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise TypeError(
+            f"{name} must have a static shape, from which buffers are sized, but has the symbolic "
+            f"shape {value.shape}. Export a program for each size, and pad batches with tokens "
+            "that are masked or whose ids are -1"
+        )
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 

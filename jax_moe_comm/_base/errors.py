@@ -6,7 +6,15 @@ import warnings
 
 
 class CommError(RuntimeError):
-    """A group could not be set up, has failed, or is closed."""
+    """A group could not be set up, has failed, or is closed.
+
+    Attributes:
+      rank: the rank at fault, or None where there is none.
+    """
+
+    def __init__(self, *arguments: object, rank: int | None = None) -> None:
+        super().__init__(*arguments)
+        self.rank = rank
 
 
 def warn_caller(message: str) -> None:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax_moe_comm._base.compat import distributed_store
 from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import deadlocks
 from jax_moe_comm._runtime.rounds import ALL_CAME, Round
+from jax_moe_comm._runtime.spec import GroupSpec
 
 # Key-value stores by PJRT client, for clients that were not made through `jax.distributed`.
 stores: dict[Any, Any] = {}
@@ -54,6 +56,19 @@ def attempt_to(purpose: str) -> Iterator[None]:
         yield
     finally:
         _attempt.reset(token)
+
+
+@contextlib.contextmanager
+def attempt_on(spec: GroupSpec, verb: str) -> Iterator[None]:
+    """`attempt_to` make or reset a group. An error over an absent process gets one of its ranks."""
+    with attempt_to(f"{verb} {spec}"):
+        try:
+            yield
+        except PeerAbsentError as error:
+            # Processes share a round's verdict as text.
+            if absent := re.match(r"process (\d+) did not answer", str(error)):
+                error.rank = spec.first_rank_of(int(absent[1]))
+            raise
 
 
 class Bootstrap:

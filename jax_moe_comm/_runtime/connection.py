@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import platform
 import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import devices, fabric, links, nccl, nvshmem, peers, topology, watchdog
-from jax_moe_comm._runtime.bootstrap import Bootstrap, attempt_to
-from jax_moe_comm._runtime.failures import FailureAgreement
+from jax_moe_comm._runtime.bootstrap import Bootstrap, attempt_on
+from jax_moe_comm._runtime.failures import Failure, FailureAgreement
 from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.spec import GroupSpec
 from jax_moe_comm._runtime.topology import RankInfo
+from jax_moe_comm._runtime.waits import WaitStats
 
 # A failed group's kernels end at once, so work that takes longer than this is waiting elsewhere.
 _GRACE_SECONDS = 1.0
@@ -31,7 +35,8 @@ class Connection:
         self.endpoints: dict[int, Any] = {}
         self.transports: tuple[str, ...] = ()
         self.teams: topology.Teams = ()
-        self._ranks_in_group: dict[Any, list[int]] = {}  # By endpoint.
+        # By endpoint: what the whole group calls each rank of its team, and where that is.
+        self._teammates: dict[Any, dict[int, RankInfo]] = {}
         self._mappings: peers.PeerMappings | None = None
         self._failures: FailureAgreement | None = None
 
@@ -51,10 +56,23 @@ class Connection:
             self._drain(self._is_held_up)
         finally:  # After a trap the wait may raise too, but without the reason.
             if reason := watchdog.notice_trap() or self.failure():
-                raise CommError(reason)
+                raise CommError(reason.message, rank=reason.rank)
 
-    def failure(self) -> str | None:
+    def failure(self) -> Failure | None:
         return self._failures.reason() if self._failures else None
+
+    def stats(self) -> dict[int, WaitStats]:
+        stats = {}
+        for position, endpoint in self.endpoints.copy().items():
+            calls, in_team = endpoint.stats()
+            waited = np.zeros(self._spec.group_size)
+            waited[list(self._teammates[endpoint])] = in_team
+            stats[position] = WaitStats(calls, waited)
+        return stats
+
+    def set_timeout(self, seconds: float) -> None:
+        for endpoint in self.endpoints.values():
+            endpoint.set_timeout(seconds)
 
     def reset(self) -> None:
         def settle() -> None:
@@ -68,7 +86,7 @@ class Connection:
             self._bootstrap.run_everywhere(self._clear)
 
     def attempt_to_reset(self) -> contextlib.AbstractContextManager[None]:
-        return attempt_to(f"reset {self._spec}")
+        return attempt_on(self._spec, "reset")
 
     def close(self) -> None:
         """Waits for no other process. Peers keep the memory that they have mapped alive."""
@@ -104,25 +122,27 @@ class Connection:
             for position, device in self._local.items():
                 info = infos[position]
                 team = next(team for team in teams if info in team)
-                self.endpoints[position] = library(self.transports[0]).obtain_endpoint(
+                endpoint = library(self.transports[0]).obtain_endpoint(
                     group=self._spec.key,
+                    abstract_group=self._spec.abstract_key,
                     device=device.local_hardware_id,
                     rank=team.index(info),
                     size=len(team),
                     position=position,
                     sms=topology.sms_per_rank(list(infos.values()), None),
                     max_blocks=topology.sms_per_rank(list(infos.values()), self._spec.num_sms),
-                    timeout=self._spec.timeout,
                     pool_address=info["pool"][0],
                     pool_bytes=info["pool"][1],
                     has_fifos=self.transports != ("direct",),
                     fenced=any(asks_for_fences.values()) or not topology.keeps_lines_whole(teams),
                     all_have_wgmma=all(each["has_wgmma"] for each in team),
                 )
-                _endpoints[self._spec.key, position] = self.endpoints[position]
-                self._ranks_in_group[self.endpoints[position]] = self._spec.ranks_in_group(position)
-                watchdog.watch(self.endpoints[position])
-                members.append(peers.Member(self.endpoints[position], device, info, team))
+                endpoint.set_timeout(self._spec.timeout)
+                ranks = self._spec.ranks_in_group(position)
+                self._teammates[endpoint] = dict(zip(ranks, team, strict=True))
+                self.endpoints[position] = _endpoints[self._spec.key, position] = endpoint
+                watchdog.watch(endpoint, self._error_of)
+                members.append(peers.Member(endpoint, device, info, team))
 
         self._bootstrap.run_everywhere(make_endpoints)
         if "nvshmem" in self.transports:
@@ -153,14 +173,19 @@ class Connection:
             self._bootstrap, list(self.endpoints.values()), self._error_of, bool(self._spec.hop)
         )
 
-    def _error_of(self, endpoint: Any) -> str | None:
+    def _error_of(self, endpoint: Any) -> Failure | None:
         """The kernels of a hop number only their own ranks, and the user knows the group's."""
         if not (message := endpoint.error_message()):
             return None
         if self._spec.hop:  # A hop refuses a call only over the failure of the one before it.
-            message = re.sub("has a negative split.*", "lost the hop between domains", message)
-        ranks = self._ranks_in_group[endpoint]
-        return re.sub(r"(?<=rank )\d+", lambda rank: str(ranks[int(rank[0])]), message)
+            message = re.sub("has a negative split[^.]*", "lost the hop between domains", message)
+        ranks = list(self._teammates[endpoint])
+        message = re.sub(r"(?<=rank )\d+", lambda rank: str(ranks[int(rank[0])]), message)
+        culprit = ranks[endpoint.culprit()]
+        place = "host {host_name}, GPU {gpu} ({device} of process {process})".format(
+            **self._teammates[endpoint][culprit]
+        )
+        return Failure(f"{message}. Rank {culprit} is on {place}", culprit)
 
     def _is_held_up(self) -> bool:
         """After a hop has failed, queued work may wait for ever in one of XLA's collectives."""
@@ -199,6 +224,8 @@ class Connection:
             position=position,
             process=device.process_index,
             host=devices.host_id(),
+            host_name=platform.node(),
+            device=f"cuda:{device.local_hardware_id}",
             fabric=None,
             address_space=peers.ADDRESS_SPACE,
             gpu=gpu,
@@ -227,7 +254,15 @@ class HopConnections:
             self.inner.check()
         finally:
             if reason := self.outer.failure():
-                raise CommError(reason)
+                raise CommError(reason.message, rank=reason.rank)
+
+    def stats(self) -> dict[int, WaitStats]:
+        outer = self.outer.stats()
+        return {position: own + outer[position] for position, own in self.inner.stats().items()}
+
+    def set_timeout(self, seconds: float) -> None:
+        self.outer.set_timeout(seconds)
+        self.inner.set_timeout(seconds)
 
     def reset(self) -> None:
         with self.outer.attempt_to_reset():

@@ -14,7 +14,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 
@@ -29,9 +29,14 @@ _ANSWER_SECONDS = 10.0
 Entries = list[tuple[str, str]]
 
 
+class Failure(NamedTuple):
+    message: str
+    rank: int  # The one at fault.
+
+
 class _Announcement(TypedDict):
     executions: int
-    reason: str | None  # None from a process that has only heard of the failure.
+    reason: Failure | None  # None from a process that has only heard of the failure.
 
 
 class FailureAgreement:
@@ -41,7 +46,7 @@ class FailureAgreement:
         self,
         bootstrap: Bootstrap,
         endpoints: Sequence[Any],
-        error_of: Callable[[Any], str | None] = lambda endpoint: endpoint.error_message(),
+        error_of: Callable[[Any], Failure | None],
         logs: bool = False,
     ) -> None:
         """`logs` is for groups that use NCCL too, in which the main thread may wait for ever."""
@@ -61,10 +66,10 @@ class FailureAgreement:
             _agreements.add(self)
             _start_answering()
 
-    def local_reason(self) -> str | None:
+    def local_reason(self) -> Failure | None:
         return next(filter(None, map(self._error_of, self._endpoints)), None)
 
-    def reason(self) -> str | None:
+    def reason(self) -> Failure | None:
         """Why the group has failed, here or in a process that has announced it."""
         self._announce_own_failure()
         return self.local_reason() or _first_reason(self._announcements(_entries))
@@ -93,9 +98,9 @@ class FailureAgreement:
     def _answer(self, entries: Callable[[Any], Entries]) -> None:
         if self._own is None and (self.local_reason() or self._announcements(entries)):
             self._announce()
-            if self._logs and not self._has_ended:
-                reason = self.local_reason() or _first_reason(self._announcements(entries))
-                logging.getLogger("jax_moe_comm").error("jax_moe_comm: %s", reason)
+            reason = self.local_reason() or _first_reason(self._announcements(entries))
+            if reason and self._logs and not self._has_ended:
+                logging.getLogger("jax_moe_comm").error("jax_moe_comm: %s", reason.message)
 
     def _refusal(self, execution: int) -> str | None:
         """XLA's threads call it before each execution, once this process knows of a failure."""
@@ -109,7 +114,8 @@ class FailureAgreement:
                 time.sleep(self._poll_seconds() / 4)
         if execution <= max(announcement["executions"] for announcement in self._agreed):
             return None
-        return self.local_reason() or _first_reason(self._agreed) or "the group has failed"
+        reason = self.local_reason() or _first_reason(self._agreed)
+        return reason.message if reason else "the group has failed"
 
     def _announce(self) -> None:
         with self._lock:
@@ -137,8 +143,8 @@ def _entries(store: Any) -> Entries:
     return store.key_value_dir_get(_DIRECTORY)
 
 
-def _first_reason(announcements: Sequence[_Announcement]) -> str | None:
-    return next(filter(None, (announcement["reason"] for announcement in announcements)), None)
+def _first_reason(announcements: Sequence[_Announcement]) -> Failure | None:
+    return next((Failure(*each["reason"]) for each in announcements if each["reason"]), None)
 
 
 @functools.cache

@@ -15,6 +15,35 @@ def target_name(transport: str, handler: str) -> str:
     return f"jax_moe_comm_{'nvshmem_' * (transport == 'nvshmem')}{handler}"
 
 
+_EXCHANGES = (
+    "dispatch",
+    "redispatch",
+    "weighted_redispatch",
+    "combine",
+    "lend",
+    "fused",
+    "small_dispatch",
+    "small_combine",
+)
+_LOCAL_CALLS = (
+    "locate",
+    "choose_slots",
+    "grouped_matmul",
+    "sort_choices",
+    "sum_by_token",
+    "quantize",
+    "forward_pass",
+)
+
+# Every custom call that a program can hold, known also to an install with no kernels.
+CUSTOM_CALLS = tuple(target_name("direct", name) for name in _LOCAL_CALLS) + tuple(
+    target_name(transport, name + variant)
+    for transport in ("direct", "nvshmem")
+    for name in _EXCHANGES
+    for variant in ("", "_capturable", "_async")
+)
+
+
 def library(transport: str = "direct") -> Any:
     """The extension module of a transport, with its handlers known to XLA."""
     return _nvshmem_library() if transport == "nvshmem" else _core_library()

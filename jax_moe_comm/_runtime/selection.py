@@ -9,7 +9,7 @@ import numpy as np
 from jax_moe_comm._base.errors import CommError, warn_caller
 from jax_moe_comm._plan import Hops, Team
 from jax_moe_comm._runtime import devices, fabric, topology
-from jax_moe_comm._runtime.bootstrap import Bootstrap, PeerAbsentError, attempt_to
+from jax_moe_comm._runtime.bootstrap import Bootstrap, PeerAbsentError, attempt_on
 from jax_moe_comm._runtime.connection import Connection, HopConnections
 from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.spec import GroupSpec
@@ -38,7 +38,7 @@ def available_transports() -> tuple[str, ...]:
 
 def join(spec: GroupSpec) -> tuple[Team, Connection | HopConnections | None]:
     """Collective. Picks the transports, and returns their connection if they have one here."""
-    with attempt_to(f"make {spec}"):
+    with attempt_on(spec, "make"):
         return _join_hops(spec)
 
 

@@ -89,7 +89,12 @@ class GroupSpec:
 
     @property
     def size(self) -> int:
-        return self.hop[0] if self.hop else math.prod(self.mesh.shape[axis] for axis in self.axes)
+        return self.hop[0] if self.hop else self.group_size
+
+    @property
+    def group_size(self) -> int:
+        """The ranks of the whole group, also in the spec of one of its hops."""
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     @property
     def stride(self) -> int:
@@ -111,12 +116,17 @@ class GroupSpec:
     @functools.cached_property
     def key(self) -> int:
         """The same in every process and every run, so programs hit the compilation cache."""
-        ids = [device.id for device in self.devices]
-        facts = ids, self.mesh.shape_tuple, self.axes, self.transport, self.num_sms, self.timeout
-        # Exported programs hold their group's key, so options at their defaults must not change it.
-        text = repr(facts) + "overlap" * self.overlap
-        text += repr((self.domain_size, self.hop)) if self.domain_size or self.hop else ""
-        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+        return self._hash([device.id for device in self.devices])
+
+    @property
+    def abstract_key(self) -> int:
+        """The key that a program has if it was traced with this group on an AbstractMesh."""
+        return self._hash([])
+
+    def _hash(self, device_ids: list[int]) -> int:
+        options = self.transport, self.num_sms, self.timeout, self.overlap, self.domain_size
+        facts = device_ids, self.mesh.shape_tuple, self.axes, options, self.hop
+        return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7])
 
     def teams(self) -> np.ndarray:
         """Flat mesh positions, by rank, with a row for each set of ranks that exchange rows."""
@@ -126,8 +136,11 @@ class GroupSpec:
     def ranks_in_group(self, position: int) -> list[int]:
         """What the whole group calls the ranks that `position` exchanges rows with."""
         (team,) = (team for team in self.teams().tolist() if position in team)
-        group_size = math.prod(self.mesh.shape[axis] for axis in self.axes)
-        return (np.argsort(self._ordered_positions())[team] % group_size).tolist()
+        return (np.argsort(self._ordered_positions())[team] % self.group_size).tolist()
+
+    def first_rank_of(self, process: int) -> int:
+        processes = [self.devices[position].process_index for position in self._ordered_positions()]
+        return processes.index(process) % self.group_size
 
     def _ordered_positions(self) -> np.ndarray:
         positions = np.arange(self.mesh.size).reshape(self.mesh.axis_sizes)

@@ -14,6 +14,8 @@ class RankInfo(TypedDict):
     position: int  # Its flat index in the mesh.
     process: int
     host: str
+    host_name: str
+    device: str  # What its process calls it, for people.
     fabric: (
         str | None
     )  # An NVLink domain of several hosts. It is looked for only if there are such.

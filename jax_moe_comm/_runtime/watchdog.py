@@ -9,32 +9,38 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
+
+from jax_moe_comm._runtime.failures import Failure
 
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 12  # XLA looks for dead contexts every 5 s.
 
-_endpoints: set[Any] = set()
+_explainers: dict[Any, Callable[[Any], Failure | None]] = {}  # By endpoint.
 _is_noticed = threading.Event()
 _is_started = threading.Lock()
 
 
-def watch(endpoint: Any) -> None:
+def watch(endpoint: Any, explain: Callable[[Any], Failure | None]) -> None:
     """For as long as the process lives, since programs outlive the groups that they use."""
-    _endpoints.add(endpoint)
+    _explainers[endpoint] = explain
     if _is_started.acquire(blocking=False):
         threading.Thread(target=_keep_watch, name="jax_moe_comm watchdog", daemon=True).start()
 
 
-def notice_trap() -> str | None:
+def notice_trap() -> Failure | None:
     """Why a kernel of this process has trapped, if one has. Whoever learns that is not stuck."""
     if reason := _reason_for_trap():
         _is_noticed.set()
     return reason
 
 
-def _reason_for_trap() -> str | None:
-    return next((own.error_message() for own in _endpoints.copy() if own.has_trapped()), None)
+def _reason_for_trap() -> Failure | None:
+    watched = _explainers.copy().items()
+    return next(
+        (explain(endpoint) for endpoint, explain in watched if endpoint.has_trapped()), None
+    )
 
 
 def _keep_watch() -> None:
@@ -42,9 +48,9 @@ def _keep_watch() -> None:
         time.sleep(_POLL_SECONDS)
     with contextlib.suppress(OSError, ValueError):  # Nobody may be reading any more.
         print(
-            f"jax_moe_comm: {reason}. A late write could not be ruled out, so this process has "
-            f"given up its GPU. It ends in {_GRACE_SECONDS} s, unless it calls a group's check() "
-            "or close().",
+            f"jax_moe_comm: {reason.message}. A late write could not be ruled out, so this process "
+            f"has given up its GPU. It ends in {_GRACE_SECONDS} s, unless it calls a group's "
+            "check() or close().",
             file=sys.stderr,
             flush=True,
         )

@@ -62,6 +62,7 @@ def the_largest(layout):
     [moe.Ragged(600, align=8, pad_empty=True), moe.PerExpert(100), moe.PerRank()],
     ids=repr,
 )
+@pytest.mark.any_rig
 def test_both_algorithms_give_the_same_bits(rig, layout):
     trips = [
         Trip(1, 8, 7168, layout),  # Short messages.
@@ -224,6 +225,7 @@ def test_links_may_tear_whatever_nccl_lets_them(rig, delays):
 
 
 @pytest.mark.parametrize("wire", [None, "fp8", "nvfp4"])
+@pytest.mark.any_rig
 def test_a_pipeline_of_many_steps(rig, delays, wire):
     """Each of two blocks has 100 tokens, and up to 300 steps: more than its ring of notes holds."""
     trips = [
@@ -235,6 +237,7 @@ def test_a_pipeline_of_many_steps(rig, delays, wire):
 
 
 @pytest.mark.rigs("threads-direct", "threads-stream")
+@pytest.mark.any_rig
 def test_one_block_takes_every_work_item(rig, delays):
     """So it goes when other kernels hold the SMs. Each item must start from a clean block."""
     trips = [

@@ -39,6 +39,7 @@ def assert_matches_oracle(results, x, ids, weights):
     assert_same(dy, routing.scatter(out, weights))
 
 
+@pytest.mark.any_rig
 def test_same_bits(rig):
     problems = [problem(4, 50, 2200), problem(4, 20, 301)]
 

@@ -113,6 +113,7 @@ def test_calls_after_a_failure_are_poisoned_even_if_they_hear_of_nothing_to_send
         assert message.startswith("all_to_all_v failed")
 
 
+@pytest.mark.any_rig
 def test_a_route_from_another_group(rig):
     def job(world):
         mesh = world.mesh()
@@ -129,6 +130,7 @@ def test_a_route_from_another_group(rig):
 
 
 @pytest.mark.parametrize("layout", [moe.Ragged(align=4), moe.PerExpert()], ids=repr)
+@pytest.mark.any_rig
 def test_a_route_of_junk_stays_in_bounds(rig, layout):
     extremes = np.array([-(2**31), -1, 0, 1, 2, 3, 60, 179, 180, 192, 2**31 - 1], np.int32)
     junk = np.random.default_rng(9).choice(extremes, (RANKS, 1000))

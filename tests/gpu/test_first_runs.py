@@ -17,6 +17,7 @@ RANKS, LAYERS, EXPERTS, HIDDEN = 8, 12, 64, 512
 
 @pytest.mark.timed
 @pytest.mark.rigs("threads-direct")
+@pytest.mark.any_rig
 def test_a_scan_over_layers(rig):
     """XLA instantiates a loop's graphs in the second iteration, while other ranks' calls wait."""
     rng = np.random.default_rng(40)

@@ -51,9 +51,10 @@ def count_right_steps(rig, case, steps, points, beside=None, group_options=(), *
 
 
 @pytest.mark.timed
+@pytest.mark.any_rig
 def test_random_delays_everywhere(rig, delays):
-    steps = 300 if rig.kind == "threads" else 6
-    case = dataclasses.replace(CASE, ranks=8 if rig.kind == "threads" else 3)
+    case = dataclasses.replace(CASE, ranks=max(rig.most_side_by_side(), 3))
+    steps = 6 if rig.takes_turns(case.ranks) else 300
     assert (count_right_steps(rig, case, steps, list(DelayPoint), random_ns=40_000) == steps).all()
 
 
@@ -63,12 +64,14 @@ def test_random_delays_everywhere(rig, delays):
     [DelayPoint.BEFORE_ARRIVAL, DelayPoint.BEFORE_TILES, DelayPoint.BEFORE_LENDING],
     ids=lambda point: point.name,
 )
+@pytest.mark.any_rig
 def test_each_kernel_waits_for_the_other(rig, delays, point):
     case = dataclasses.replace(CASE, style="one expert")  # Most rows are then in spare slots.
     assert (count_right_steps(rig, case, 4, [point], fixed_ns=300_000) == 4).all()
 
 
 @pytest.mark.rigs("threads-direct")
+@pytest.mark.any_rig
 def test_one_block_may_do_all_of_the_exchange(rig, delays):
     assert (count_right_steps(rig, CASE, 4, [DelayPoint.BEFORE_TICKETS], fixed_ns=10**6) == 4).all()
 
@@ -80,6 +83,7 @@ def test_beside_a_long_matmul(rig):
 
 
 @pytest.mark.rigs("processes-direct")
+@pytest.mark.any_rig
 def test_in_a_loop_beside_nccl_and_another_group(rig):
     """Each process replays the loop from a graph."""
     case = dataclasses.replace(CASE, ranks=2)

@@ -25,6 +25,7 @@ from trouble import (
 )
 
 
+@pytest.mark.any_rig
 def test_a_closed_group_fails_cleanly_and_an_equal_one_revives_its_programs(rig):
     def job(world):
         mesh = world.mesh()
@@ -33,15 +34,16 @@ def test_a_closed_group_fails_cleanly_and_an_equal_one_revives_its_programs(rig)
             program = round_trip(ep, mesh)
             world.group(mesh, num_sms=6).close()  # An equal group does not take this one with it.
             for _ in range(5):
-                before = own(world.call(ep, program, *arguments))[0]
+                before = world.call(ep, program, *arguments)[0]
         refused = refusal(program, *arguments)
         with world.group(mesh, num_sms=6) as ep:
-            return before, refused, own(world.call(ep, program, *arguments))[0]
+            after = world.call(ep, program, *arguments)[0]
+        return before, "the group is closed" in refused, after
 
-    for rank, (before, refused, after) in enumerate(rig.run_each(job, RANKS)):
-        assert "the group is closed" in refused
-        assert_same(before, ROUTING.scatter(X)[rank])
-        assert_same(after, before)
+    before, was_refused, after = rig.run(job, RANKS)
+    assert was_refused
+    assert_same(before, ROUTING.scatter(X))
+    assert_same(after, before)
 
 
 def test_a_group_that_one_rank_closes_fails_the_others_at_once(rig):
@@ -64,31 +66,33 @@ def test_a_group_that_one_rank_closes_fails_the_others_at_once(rig):
 
 
 @pytest.mark.rigs("processes")
+@pytest.mark.any_rig
 def test_a_dropped_group_still_runs_and_exits_cleanly(own_rig, tmp_path):
     def job(world):
         mesh = world.mesh()
         ep = world.group(mesh)
         arguments = world.put(mesh, (X, IDS))
         program = lined_up(ep, round_trip(ep, mesh), *arguments)
-        if world.process == 1:
+        if world.devices[1] in world.own_devices:
             del ep
             gc.collect()
         return program(*arguments)[0]
 
     rig = own_rig(RANKS, TMPDIR=str(tmp_path))
     assert_same(rig.run(job, RANKS), ROUTING.scatter(X))
-    assert rig.finish() == [0] * RANKS
+    assert set(rig.finish()) == {0}
     assert not list(tmp_path.glob("jax_moe_comm*"))
 
 
-def free_bytes():
+def free_bytes(world):
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    assert driver().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    assert driver(world).cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
     return free.value
 
 
 @pytest.mark.alone
 @pytest.mark.rigs("processes")
+@pytest.mark.any_rig
 def test_a_hundred_groups_leak_nothing(own_rig):
     def job(world):
         mesh = world.mesh()
@@ -98,7 +102,7 @@ def test_a_hundred_groups_leak_nothing(own_rig):
             for timeout in range(first, first + count):
                 world.group(mesh, timeout=timeout).close()
             anchor.reset()  # The other process has closed its groups too.
-            usage.append((free_bytes(), len(os.listdir("/proc/self/fd"))))
+            usage.append((free_bytes(world), len(os.listdir("/proc/self/fd"))))
             anchor.reset()
         return usage
 
@@ -113,7 +117,7 @@ def test_a_workspace_that_does_not_fit(own_rig):
     def job(world):
         mesh = world.mesh()
         world.group(mesh)
-        cuda, size = driver(), 1 << 36
+        cuda, size = driver(world), 1 << 36
         while size >= 4 << 20:
             if cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)) != 0:
                 size //= 2

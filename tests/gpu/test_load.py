@@ -25,6 +25,8 @@ from trouble import driver, lined_up
 
 def soak(rig, ranks, calls, beside=None):
     """Takes turns among three sets of inputs, and checks every result on the device."""
+    if rig.takes_turns(ranks):
+        calls = min(calls, 120 if ranks == 8 else 30)
     rng = np.random.default_rng(30)
     problems = [draw_step(rng, ranks) for _ in range(3)]
     steps = -(-calls // CALLS_PER_STEP)
@@ -55,26 +57,34 @@ def soak(rig, ranks, calls, beside=None):
 @pytest.mark.rigs("processes")
 def test_mixed_calls_with_random_delays(rig, delays):
     """Epochs and steps pass 2**32 on the way, since they start just below it."""
-    soak(rig, 8, 120)
+    soak(rig, 8, 3000)
 
 
 @pytest.mark.alone
 @pytest.mark.rigs("threads")
+@pytest.mark.any_rig
 def test_a_long_run_of_mixed_calls(rig, delays):
     """A job has a deadline, and other tests' waiting kernels would take most of the GPU's time."""
-    soak(rig, 8, 100_000)
+    soak(rig, rig.most_side_by_side(), 100_000)
+
+
+@pytest.mark.timed
+@pytest.mark.rigs("processes-direct", "processes-stream")
+def test_processes_that_see_only_their_own_gpu(own_rig, delays):
+    soak(own_rig(2, hides_other_gpus=True), 2, 3000)
 
 
 @pytest.mark.overlap
 @pytest.mark.rigs("threads", "nvshmem")
 @pytest.mark.parametrize("ranks", [3, 5])
+@pytest.mark.any_rig
 def test_other_numbers_of_ranks(rig, delays, ranks):
-    soak(rig, ranks, 3000 if rig.kind == "threads" else 30)
+    soak(rig, ranks, 3000)
 
 
 def test_sixteen_ranks(own_rig, delays):
     rig = own_rig(16, XLA_PYTHON_CLIENT_MEM_FRACTION="0.003")
-    soak(rig, 16, 3000 if rig.kind == "threads" else 30)
+    soak(rig, 16, 3000)
 
 
 @contextlib.contextmanager
@@ -110,6 +120,7 @@ def test_beside_a_long_matmul(rig, delays):
 
 @pytest.mark.overlap
 @pytest.mark.rigs("processes")
+@pytest.mark.any_rig
 def test_beside_nccl_under_the_latency_hiding_scheduler(own_rig):
     rng = np.random.default_rng(31)
     arguments, expected = draw_step(rng, 2)
@@ -146,6 +157,7 @@ def test_ragged_all_to_all_is_a_drop_in(own_rig):
     jax.tree.map(assert_same, *run(rig, calls, x, base, ct, lists, check_vma=False))
 
 
+@pytest.mark.any_rig
 def test_large_batches_back_to_back(rig):
     """On `direct`, blocks draw such rows from counters, and each routes more than one tile."""
     rng = np.random.default_rng(36)
@@ -171,6 +183,7 @@ def test_large_batches_back_to_back(rig):
 @pytest.mark.rigs("direct")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
 @pytest.mark.parametrize("layout", [moe.PerRank(), moe.Ragged(2000)], ids=repr)
+@pytest.mark.any_rig
 def test_a_combine_too_large_for_the_cache(rig, layout, dtype):
     """From 48 MiB of rows on, it has a kernel of its own."""
     rng = np.random.default_rng(37)
@@ -235,7 +248,7 @@ def test_a_late_rank_may_wait_for_the_whole_gpu(own_rig, where):
         def dawdle(x):
             if world.process == 1:
                 time.sleep(0.7)
-                assert driver().cuCtxSynchronize() == 0
+                assert driver(world).cuCtxSynchronize() == 0
             return x
 
         def turn(_, x):
@@ -280,6 +293,7 @@ def test_replicas_may_make_different_numbers_of_calls(own_rig, capfd):
 
 
 @pytest.mark.overlap
+@pytest.mark.any_rig
 def test_two_groups_at_once(rig):
     rng = np.random.default_rng(33)
     ids, x = draw_ids(rng, 4, 30, 2, 6, "messy"), draw(rng, (4, 30, 136))
@@ -307,6 +321,7 @@ def test_two_groups_at_once(rig):
 
 @pytest.mark.alone
 @pytest.mark.rigs("threads", "nvshmem")
+@pytest.mark.any_rig
 def test_buffers_over_4_gib(own_rig):
     tokens, width = 4100, 1 << 18  # Of float32: the last row starts past 2**32 bytes.
 
@@ -354,6 +369,7 @@ def test_starting_from_the_persistent_compilation_cache(own_rig, tmp_path):
 
 
 @pytest.mark.rigs("direct")
+@pytest.mark.any_rig
 def test_the_first_run_of_a_loop(rig):
     ranks = 8
     ids = np.random.default_rng(39).integers(0, 32, (ranks, 15, 72, 4)).astype(np.int32)

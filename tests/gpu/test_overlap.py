@@ -22,6 +22,7 @@ def assert_same_bits(plain, overlapped):
 
 
 @pytest.mark.rigs("threads")
+@pytest.mark.any_rig
 def test_every_kind_of_call_gives_the_same_bits_beside_a_persistent_matmul(rig):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((RANKS * TOKENS, WIDTH)).astype(jnp.bfloat16)
@@ -62,6 +63,7 @@ def test_every_kind_of_call_gives_the_same_bits_beside_a_persistent_matmul(rig):
 
 
 @pytest.mark.rigs("processes-direct")  # The router's gradient takes NCCL.
+@pytest.mark.any_rig
 def test_a_layer_in_chunks_gives_the_same_bits(rig):
     rng = np.random.default_rng(1)
     x = rng.standard_normal((2 * 400, 64)).astype(jnp.bfloat16)

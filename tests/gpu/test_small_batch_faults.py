@@ -33,6 +33,7 @@ RANKS = 4
     ],
     ids=["one token", "the most tokens", "one busy rank", "no choices", "fp8"],
 )
+@pytest.mark.any_rig
 def test_it_has_the_bits_of_separate_calls(rig, case, style):
     rng, (arrays, x) = np.random.default_rng(160), case.by_ranks(RANKS)
     params = {name: array for name, array in arrays.items() if "router" not in name}
@@ -65,6 +66,7 @@ CASES = [Case(4, 1096, 72, 16, 4, {"router": GROUPED}), Case(4 * 40, 1024, 256, 
     ],
     ids=["random delays", "fenced links", "torn stores", "one block"],
 )
+@pytest.mark.any_rig
 def test_layers_in_a_loop_with_delays(rig, delays, points, delays_ns, fenced):
     """Each turn has other tokens, so what an earlier one left in memory cannot pass for its own."""
     turns, problems = 60, [case.by_ranks(RANKS) for case in CASES]

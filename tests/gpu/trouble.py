@@ -33,10 +33,13 @@ def lined_up(ep, program, *arguments):
     return compiled
 
 
-def driver():
-    """The CUDA driver, with the first GPU's context current."""
+def driver(world):
+    """The CUDA driver, with the context of the job's first own GPU current."""
     cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert (
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), world.own_devices[0].local_hardware_id)
+        == 0
+    )
     assert cuda.cuCtxSetCurrent(context) == 0
     return cuda
 

@@ -86,6 +86,7 @@ CASES = {
 
 
 @pytest.mark.rigs("cpu", "processes-direct")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_the_same_arithmetic_in_numpy(rig, name):
     (mesh_shape, tokens, options), rng = CASES[name], np.random.default_rng(150)

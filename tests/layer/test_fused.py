@@ -35,6 +35,7 @@ def test_the_passes_match_a_dense_layer(rig, options):
 
 
 @pytest.mark.rigs("cpu-xla", "threads-direct")
+@pytest.mark.any_rig
 def test_forward_mode_and_second_derivatives(rig):
     case = Case(**SMALL)
     ids, _, arrays = case.draw()

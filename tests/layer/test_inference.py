@@ -129,6 +129,7 @@ AXES = {"fsdp_axes": "data", "tensor_axis": "tensor"}
 
 
 @pytest.mark.rigs("processes-direct", "processes-stream")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("name", ON_MANY_RANKS)
 def test_many_ranks_match_numpy(rig, name):
     case, mesh_shape = ON_MANY_RANKS[name]

@@ -181,6 +181,7 @@ def test_with_all_axes_manual_it_takes_blocks(axis_type, check_vma):
 
 
 @pytest.mark.rigs("cpu", "processes-direct")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 def test_as_a_stage_of_a_pipeline(rig, explicit, check_vma):

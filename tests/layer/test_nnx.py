@@ -81,6 +81,7 @@ def careless_ragged_dot(rows, weights, group_sizes):
 
 
 @pytest.mark.rigs("cpu", "processes-direct")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("grouped", [False, True], ids=["batched-auto", "grouped-explicit"])
 def test_it_matches_a_dense_layer(rig, grouped):
     rng = np.random.default_rng(0)

@@ -50,6 +50,7 @@ CASES = {
 
 
 @pytest.mark.rigs("cpu", "processes")  # The statistics take XLA's own collectives.
+@pytest.mark.any_rig
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_a_dense_layer(rig, name):
     shape, tokens, width, dtype, balances, options = CASES[name]

@@ -102,6 +102,7 @@ def abstract_layer(ep, **options):
 
 
 @pytest.mark.rigs("cpu", "processes-direct")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_a_dense_layer(rig, name):
     mesh_shape, explicit, shape, options = CASES[name]

@@ -40,6 +40,7 @@ CASES = {
 
 
 @pytest.mark.rigs("cpu", "direct", "threads-stream")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_a_dense_layer(rig, name):
     tokens, style, experts, names, options, balances = CASES[name]
@@ -77,6 +78,7 @@ def test_it_matches_a_dense_layer(rig, name):
 
 
 @pytest.mark.rigs("cpu", "threads-direct")
+@pytest.mark.any_rig
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_forward_mode_and_second_derivatives_match_a_dense_layer(rig, ranks):
     rng = np.random.default_rng(101)

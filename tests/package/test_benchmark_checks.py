@@ -56,3 +56,23 @@ def test_a_round_trip_may_not_beat_its_links():
     record = {"rows_sent": 4000, "ranks": 2, "row_bytes": 4400, "link_rate": 44, "ragged_us": 230}
     assert not sections.beats_its_links(record | {"per_rank_us": 201})
     assert sections.beats_its_links(record | {"per_rank_us": 199})
+
+
+@pytest.mark.parametrize(("gpus", "ranks"), [(1, 8), (3, 2), (8, 8)])
+def test_a_report_uses_the_gpus_that_it_names(gpus, ranks, monkeypatch):
+    import report
+    import sections
+
+    def measure(program, runs, ranks=8):
+        return [
+            {"ranks": ranks, "gpus": ranks if "--devices" in run.options else 1} for run in runs
+        ]
+
+    monkeypatch.setattr(sections, "measure", measure)
+    by_name = sections.Sections(rigs.ROOT, rigs.ROOT, gpus=gpus).by_name()
+    results = {name: list(by_name[name]()) for name in ("node_layers", "layers", "stream")}
+    assert {record["ranks"] for record in results["stream"] + results["node_layers"]} == {ranks}
+    assert bool(results["node_layers"]) == (gpus > 1)
+    results["gpus"] = ["H100"] * gpus
+    assert report.heading(results, ["layers"]) == "1 x H100"
+    assert report.heading(results, ["layers", "stream"]) == f"{min(gpus, ranks)} x H100"

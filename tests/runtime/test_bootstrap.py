@@ -68,6 +68,24 @@ def test_a_late_process_joins_the_next_try(rig, late, misses):
     assert [absent in message for message in outcomes[1 - late][0]] == [True] * misses
 
 
+def test_the_error_has_a_rank_of_the_absent_process(rig):
+    def job(world):
+        with short_timeouts():
+            if world.process == 1:
+                return hear("gave up")
+            # Process 1 has every second device, so its first is rank 0 of the second team.
+            mesh = world.mesh((2, 4), ("ep", "data"))
+            ranks = []
+            for axes in ("ep", "data"):
+                with pytest.raises(moe.CommError) as raised:
+                    moe.Group(mesh, axes, timeout=SHORT)
+                ranks.append(raised.value.rank)
+            tell("gave up")
+            return ranks
+
+    assert rig.run_each(job, 8)[0] == [0, 1]
+
+
 @pytest.mark.parametrize("goes_on", [False, True])
 def test_a_late_process_gets_no_group_that_the_other_has_given_up(rig, goes_on):
     def job(world):

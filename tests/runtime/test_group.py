@@ -29,6 +29,19 @@ def test_identity(mesh):
     assert len({group._team.key for group in [ep, *others]}) == 4
 
 
+def test_a_group_with_no_kernels_has_no_stats_and_still_checks_a_timeout(mesh):
+    ep = moe.Group(mesh, "ep")
+    ep.set_timeout(np.float32(2))
+    assert ep.stats() == {}
+    for seconds in (0, -1, float("nan"), float("inf")):
+        with pytest.raises(ValueError, match="seconds must be positive and finite"):
+            ep.set_timeout(seconds)
+    ep.close()
+    with pytest.raises(moe.CommError, match="closed") as raised:
+        ep.stats()
+    assert raised.value.rank is None
+
+
 def test_cpus_take_xla_without_a_warning(mesh, recwarn):
     with jax.set_mesh(mesh):
         ep = moe.Group(mesh, ("data", "ep"))

@@ -321,11 +321,11 @@ def test_a_failed_hop_is_logged_in_every_process(rig):
         endpoint = types.SimpleNamespace(
             count_executions_anew=lambda refusal: None,
             pause_executions=lambda: 1,
-            error_message=lambda: "a reason" if world.process else None,
         )
+        failure = failures.Failure("a reason", 1) if world.process else None
         logger, handler = logging.getLogger("jax_moe_comm"), QueueHandler(logged)
         logger.addHandler(handler)
-        agreement = failures.FailureAgreement(bootstrap, [endpoint], logs=True)
+        agreement = failures.FailureAgreement(bootstrap, [endpoint], lambda _: failure, logs=True)
         message = logged.get(timeout=10).getMessage()
         logger.removeHandler(handler)
         bootstrap.run_everywhere(lambda: None)

@@ -44,9 +44,8 @@ class Launcher {
     if (!self_.all_have_wgmma || !mma::takes_wgmma(matmul_) || self_.sms < kFewestSms) return;
     counts_ = call.window_counts;
     matmul_.sms = self_.sms;
-    // An exchange waits for a peer at most three times in a row.
     matmul_.beside = {/*has_exchange=*/true, /*is_second=*/true, {}, {},
-                      4 * self_.timeout_ns,  self_.delays};
+                      self_.report,          self_.delays};
     preloaded<clear_counts, KernelKind::kLocal>
         <<<1, kRowWindows, 0, caller.stream>>>(counts_, matmul_.tile_counter);
     check(cudaGetLastError(), "launching a kernel");

@@ -9,7 +9,7 @@ runs it, and the JAX arrays that they return are put together as NumPy arrays.
 | hosts     | four CPU devices in each of two processes, which take turns         |
 | gpus      | the GPUs of one process                                             |
 | processes | a process each, spread over the GPUs; on one GPU they take turns    |
-| threads   | a thread and a PJRT client each, running side by side on one GPU    |
+| threads   | a thread and a PJRT client each, spread likewise, but side by side  |
 """
 
 import functools
@@ -98,11 +98,20 @@ def run_alone(*arguments, **settings):
 class Rig:
     """`settings` add to the workers' environment, and `wrapper` goes before their command.
 
-    A `shared` rig has no workers of its own. Each of its jobs borrows some from the pool.
+    A `shared` rig has no workers of its own. Each of its jobs borrows some from the pool. With
+    `hides_other_gpus`, each process gets its GPU through CUDA_VISIBLE_DEVICES, as under Slurm.
     """
 
     def __init__(
-        self, kind, transport, ranks=RANKS, wrapper=(), domain_size=None, shared=False, **settings
+        self,
+        kind,
+        transport,
+        ranks=RANKS,
+        wrapper=(),
+        domain_size=None,
+        shared=False,
+        hides_other_gpus=False,
+        **settings,
     ):
         self.kind = kind
         self.transport = transport
@@ -112,6 +121,7 @@ class Rig:
         # These two are for the groups that its jobs make.
         self.low_latency = LowLatency.BY_SIZE
         self.overlap = False
+        self.hides_other_gpus = hides_other_gpus
         self._ranks = ranks
         self._wrapper = tuple(wrapper)
         self._is_shared = shared
@@ -140,6 +150,13 @@ class Rig:
         replies = run(message, ranks, victim)
         return [result for reply in replies for result in cloudpickle.loads(reply)]
 
+    def takes_turns(self, ranks):
+        """Whether so many ranks share GPUs by time slices, which makes a call take milliseconds."""
+        return self.kind == "processes" and ranks > gpu_count()
+
+    def most_side_by_side(self):
+        return RANKS if self.kind == "threads" else min(RANKS, gpu_count())
+
     def finish(self):
         """Lets the workers leave as a program does, and returns their exit statuses."""
         return [status for crew in self._crews.values() for status in crew.finish()]
@@ -157,7 +174,15 @@ class Rig:
         elif self._is_shared and self.kind in ("processes", "threads"):
             size = next((fewer for fewer in (2, 4) if ranks <= fewer), size)
         gpus = gpu_count() if self.kind == "processes" else 0
-        return CrewSpec(self.kind, size, self._settings, self._wrapper, gpus, starts_nvshmem)
+        return CrewSpec(
+            self.kind,
+            size,
+            self._settings,
+            self._wrapper,
+            gpus,
+            starts_nvshmem,
+            self.hides_other_gpus,
+        )
 
     def _own(self, spec, gib):
         if spec.ranks not in self._crews:

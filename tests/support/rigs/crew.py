@@ -37,10 +37,25 @@ class CrewSpec:
     gpus: int
     # NVSHMEM's groups span all the processes that it was started with.
     starts_nvshmem: bool
+    hides_other_gpus: bool = False
 
     @property
     def processes(self):
         return {"processes": self.ranks, "hosts": 2}.get(self.kind, 1)
+
+    def place(self, rank):
+        """What a worker adds to its environment, and its number for its GPU."""
+        if self.kind != "processes":
+            return {}, 0
+        # NCCL takes one rank for each GPU of a host, so ranks that share one must seem to be apart.
+        host, gpu = divmod(rank, self.gpus)
+        settings = {"NCCL_HOSTID": f"host{host}"} if self.ranks > self.gpus else {}
+        if not self.hides_other_gpus:
+            return settings, gpu
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return settings | {
+            "CUDA_VISIBLE_DEVICES": visible.split(",")[gpu] if visible else str(gpu)
+        }, 0
 
     def can_replace(self, other):
         """Whether a crew of this spec can run the jobs of the other."""
@@ -56,7 +71,7 @@ class Crew:
         address = free_address()
         for rank in range(spec.processes):
             ours, theirs = multiprocessing.Pipe()
-            gpu = rank % spec.gpus if spec.kind == "processes" else 0
+            settings, gpu = spec.place(rank)
             arguments = map(str, [spec.kind, address, rank, spec.ranks, gpu, theirs.fileno()])
             with theirs:
                 process = subprocess.Popen(
@@ -66,8 +81,7 @@ class Crew:
                         pathlib.Path(__file__).with_name("worker.py"),
                         *arguments,
                     ],
-                    # NCCL takes one rank for each GPU of a host.
-                    env=environment(**spec.settings, NCCL_HOSTID=f"rank{rank}"),
+                    env=environment(**spec.settings | settings),
                     stdout=output,
                     stderr=output,
                     pass_fds=[theirs.fileno()],

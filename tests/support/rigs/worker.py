@@ -22,27 +22,29 @@ def run(job, world):
 
 
 class Threads:
-    """One PJRT client per rank, all on the first GPU. They find each other like processes."""
+    """One PJRT client per rank, spread over the GPUs. They find each other like processes."""
 
     def __init__(self, address, size):
-        jax.devices()  # Loads the plugin.
+        gpus = jax.device_count()  # This also loads the plugin.
         # With one client no Python runs, and so no program is freed, while a call is half enqueued.
         gc.disable()
         self._service = _jax.get_distributed_runtime_service(address, size)
         self._pool = concurrent.futures.ThreadPoolExecutor(size)
         self._clients = list(
-            self._pool.map(lambda rank: self._connect(address, rank, size), range(size))
+            self._pool.map(
+                lambda rank: self._connect(address, rank, size, rank % gpus), range(size)
+            )
         )
 
     @staticmethod
-    def _connect(address, rank, size):
+    def _connect(address, rank, size, gpu):
         store = _jax.get_distributed_runtime_client(address, rank)
         store.connect()
         options = {
             "platform_name": "cuda",
             "node_id": rank,
             "num_nodes": size,
-            "visible_devices": [0],
+            "visible_devices": [gpu],
             "preallocate": True,
             "memory_fraction": float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]),
         }

@@ -80,6 +80,7 @@ class World:
         self.low_latency = low_latency
         self.overlap = overlap
         self.process = devices[0].client.process_index()
+        self.own_devices = [device for device in devices if device.process_index == self.process]
 
     def mesh(self, shape=-1, names=("ep",), explicit=False):
         types = (AxisType.Explicit if explicit else AxisType.Auto,) * len(names)
@@ -128,8 +129,9 @@ class World:
             endpoint.inject_faults(bits, low_latency=int(self.low_latency), **options)
 
     def error_message(self, ep):
+        """Its first sentence, which says what has failed and why."""
         try:
             ep.check()
         except moe.CommError as error:
-            return str(error)
+            return str(error).partition(". ")[0]
         return "no error"
