@@ -153,15 +153,12 @@ class Comm : public Rank {
     if (waited_ns < kShortestCountedWaitNs) return true;
     if (load_relaxed(control.status) != 0) return false;
     // Reading the host's memory in every thread would take the bus from the program's own copies.
-    uint64_t& hosts_timeout_ns = params.self.report->timeout_ns;
     if (count_wait(params.self, peer, waited_ns))
-      store_relaxed(control.timeout_ns, load_relaxed(hosts_timeout_ns));
+      store_relaxed(control.timeout_ns, load_relaxed(params.self.report->timeout_ns));
     if (waited_ns < kFirstHeartbeatNs) return true;
     Comm comm(params);
-    uint64_t limit_ns = load_relaxed(control.timeout_ns), extra_ns = 0;
-    if (waited_ns > limit_ns)
-      limit_ns = load_relaxed(hosts_timeout_ns);  // It may have been raised.
-    Heartbeat own = Heartbeat::of(epoch(), waited_ns > limit_ns / 2, params.signature);
+    bool is_overdue = waited_ns > load_relaxed(control.timeout_ns) / 2;
+    Heartbeat own = Heartbeat::of(epoch(), is_overdue, params.signature);
     auto* sent = reinterpret_cast<unsigned long long*>(&control.heartbeat);
     bool is_new =
         load_relaxed(control.heartbeat) < own.word && atomicMax(sent, own.word) < own.word;
@@ -175,9 +172,11 @@ class Comm : public Rank {
         return comm.fail(Cause::kMismatch, other);
       // A peer that is itself waiting gets extra time to time out, and to name the real culprit.
       if (other == peer && theirs.is_overdue() && theirs.epoch() + 1 >= epoch())
-        extra_ns = kOverduePeerNs;
+        waited_ns -= min(waited_ns, kOverduePeerNs);
     }
-    return waited_ns <= limit_ns + extra_ns || comm.fail(if_late, peer);
+    // The host may have raised the timeout since it was copied.
+    return waited_ns <= load_relaxed(control.timeout_ns) ||
+           waited_ns <= load_relaxed(params.self.report->timeout_ns) || comm.fail(if_late, peer);
   }
 
   bool failed_ = false;

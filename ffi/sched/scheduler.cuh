@@ -86,11 +86,11 @@ class Scheduler {
       // afterwards. A block that failed stays to abort the call, because the last may not even have
       // started.
       bool has_global_phase = phases_.globals != 0;
-      bool stays =
-          !is_over || comm_.failed() || (is_last_block && (has_global_phase || !was_healthy));
-      if (stays && phase > 0) wait_for_phase(phase - 1, is_over);
-      if (is_last_block && was_healthy && !comm_.failed()) comm_.report_end();
-      if (!stays) return;
+      if (is_over && !comm_.failed() && !(is_last_block && (has_global_phase || !was_healthy))) {
+        if (is_last_block) comm_.report_end();
+        return;
+      }
+      if (phase > 0) wait_for_phase(phase - 1, is_over);
       if (is_over) break;
       inject_delay(comm_.self(), DelayPoint::kBeforeWork);
       if (!comm_.failed()) work(phases_.names >> 8 * phase & 0xff, item);
@@ -101,7 +101,7 @@ class Scheduler {
       __syncthreads();
     }
     if (was_healthy) {
-      if (!comm_.failed()) return;
+      if (!comm_.failed()) return comm_.report_end();
       abort_call(comm_, phases_.last_writing);
     }
     poison();
