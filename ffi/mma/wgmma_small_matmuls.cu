@@ -7,7 +7,6 @@
 // all of those by then, so the kernel ends however few blocks are resident. Each of four consumer
 // warpgroups multiplies one chunk of the columns.
 #include <cmath>
-#include <cstdlib>
 #include <cub/block/block_scan.cuh>
 
 #include "comm/tile_counts.cuh"
@@ -25,6 +24,8 @@ constexpr int kWeightsWarp = kSmallConsumerWarps, kRowsWarp = kWeightsWarp + 1;
 constexpr int kSmallThreads = 32 * (kRowsWarp + 1);
 constexpr int kRingBytes = 210 * 1024;
 constexpr int kMostStages = 12;
+// So many keep the memory busy. More would only make the loads of rows wait behind them.
+constexpr int kMostChunksInFlight = 8;
 
 using RunScan = cub::BlockScan<int, kSmallThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -332,11 +333,6 @@ int run_rows(const GroupedMatmul& up) {
   return std::min(round_up(up.tokens, kPassRows), kChunkLines);
 }
 
-static int tune(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v && atoi(v) ? atoi(v) : usual;
-}
-
 // Wide tiles read the memory in long runs, which is quicker. But an SM reads at most about twice
 // its share of the memory's rate, so there must be tiles for most of them.
 SmallMatmul describe(const GroupedMatmul& matmul, int sms) {
@@ -396,8 +392,7 @@ void launch_in_one_kernel(const ForwardPass& pass, cudaStream_t stream) {
   both.tile_counter = pass.counters;
   both.stored_tiles = pass.counters + 1;
   for (SmallMatmul* own : {&both.up, &both.down})
-    own->most_in_flight =
-        std::min(tune(own == &both.up ? "TUNE_UP" : "TUNE_DOWN", 12) / own->chunks, both.stages);
+    own->most_in_flight = std::min(kMostChunksInFlight / own->chunks, both.stages);
   auto kernel = up.input_scales ? preloaded<wgmma_small_matmuls<Fp8>, KernelKind::kHopperOnly>
                 : up.type == FloatType::kFloat16
                     ? preloaded<wgmma_small_matmuls<__half>, KernelKind::kHopperOnly>
