@@ -34,28 +34,40 @@ class Fp8Consumer {
   }
 
  private:
+  __device__ Factors wait_for_stage() const {
+    ring_.wait_until_full();
+    // wgmma reads through the async proxy, and cp.async has written through the generic one.
+    if (problem_.row_tokens) ptx::fence_proxy_async(ptx::space_shared);
+    return Factors(ring_.scales(), warp_ * kStripRows);
+  }
+
+  // The next step is prepared while the tensor cores are busy with the last half of this one.
   template <int kTileHalves>
   __device__ void multiply(int steps, Fp8Sums& sums) {
     float product[kHalfSums] = {};
+    Factors next = wait_for_stage();
 #pragma unroll 1
-    for (; steps > 0; --steps, ring_.advance()) {
-      ring_.wait_until_full();
-      // wgmma reads through the async proxy, and cp.async has written through the generic one.
-      if (problem_.row_tokens) ptx::fence_proxy_async(ptx::space_shared);
-      Factors factors(ring_.scales(), warp_ * kStripRows);
-      uint32_t left = shared_address(ring_.chunk(warp_ / 4));
-      uint32_t right = shared_address(ring_.chunk(problem_.row_chunks));
+    for (; steps > 0; --steps) {
+      Factors factors = next;
+      // After a shuffle, the compiler knows that wgmma's descriptors are alike in all lanes.
+      uint32_t first = __shfl_sync(kAllLanes, shared_address(ring_.chunk(0)), 0);
+      uint32_t left = first + warp_ / 4 * kChunkBytes,
+               right = first + problem_.row_chunks * kChunkBytes;
+      uint64_t* is_empty = ring_.is_empty();
 #pragma unroll
-      for (int half = 0; half < kTileHalves; ++half, right += kHalfChunks * kChunkBytes) {
+      for (int half = 0; half < kTileHalves; ++half) {
+        bool is_last = half == kTileHalves - 1;
         pin<kFp8Block>(product);
         begin_wgmma_group();
-        wgmma_fp8_step<kFp8Block>(product, left, right);
+        wgmma_fp8_step<kFp8Block>(product, left, right + half * kHalfChunks * kChunkBytes);
         end_wgmma_group();
+        if (is_last) ring_.advance();
+        if (is_last && steps > 1) next = wait_for_stage();
         wait_for_wgmma_groups<0>();
         pin<kFp8Block>(product);
-        if (half == kTileHalves - 1) {
+        if (is_last) {
           __syncwarp();  // All lanes have read the scales.
-          Ring::release(ring_.is_empty());
+          Ring::release(is_empty);
         }
         float* own = sums + half * kHalfSums;
 #pragma unroll
