@@ -101,11 +101,13 @@ def most_uneven_layer(ids: np.ndarray, experts: int, ranks: int) -> np.ndarray:
 def stretched(ids: np.ndarray, experts: int, top_k: int) -> np.ndarray:
     """A real routing for a layer with more experts or choices, which keeps its ranks as uneven.
 
-    Further choices are the previous token's, and each expert is split into several at random.
+    Further choices are some of the previous token's, and each expert is split into several, both at
+    random. A token's first choices would not do, as those tend to be the low ids.
     """
-    parts = experts // ROUTING_EXPERTS
-    ids = np.hstack([ids, np.roll(ids, 1, axis=0)])[:, :top_k].astype(np.int32)
-    return ids * parts + np.random.default_rng(0).integers(0, parts, ids.shape, np.int32)
+    parts, rng = experts // ROUTING_EXPERTS, np.random.default_rng(0)
+    further = rng.permuted(np.roll(ids, 1, axis=0), axis=1)
+    ids = np.hstack([ids, further])[:, :top_k].astype(np.int32)
+    return ids * parts + rng.integers(0, parts, ids.shape, np.int32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The public face of a group of ranks."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -71,6 +72,7 @@ class Group:
     """
 
     _is_unpickled = False
+    _viewed: "Group | None" = None
 
     def __init__(
         self,
@@ -476,8 +478,17 @@ class Group:
                 "the group was unpickled, which does not connect it to its ranks: make it anew "
                 "with Group(mesh, axis_name) in every process"
             )
-        if id(self) not in _open_groups:
+        if id(self._viewed or self) not in _open_groups:
             raise CommError("the group is closed")
+
+    def _for_router(self, top_groups: int, num_groups: int) -> "Group":
+        """A view of the group whose calls size their buffers for tokens that choose so."""
+        if not self._team.hops:
+            return self
+        view = object.__new__(Group)
+        team = dataclasses.replace(self._team, top_groups=top_groups, num_groups=num_groups)
+        vars(view).update(vars(self), _team=team, _viewed=self._viewed or self)
+        return view
 
     def _team_for(self, call: str) -> Team:
         self._require_open()

@@ -30,6 +30,9 @@ class Team:
     # A hop is among each `size` ranks of the axes that are this far apart. 0 in a whole group.
     stride: int = 0
     is_on_cpus: bool = False
+    # If a token's experts are in so many of so many equal groups, it needs room in fewer domains.
+    top_groups: int = 1
+    num_groups: int = 1
 
     @property
     def shared_sms(self) -> int:

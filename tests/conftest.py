@@ -57,6 +57,7 @@ WAVES = [
     ["processes-nvshmem", "threads-direct"],
     ["processes-direct", "processes-stream", "threads-stream"],
 ]
+DOMAIN_FILES = ["test_domains", "test_borrowing"]
 LONG_FILES = ["test_load", "test_nnx_dropless", "test_models", "test_sanitizers"]
 
 
@@ -70,7 +71,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-on-domains",
         action="store_true",
-        help="run the whole suite on the rigs with several domains, and not only test_domains.py",
+        help="run the whole suite on the rigs with several domains, and not only their own tests",
     )
     parser.addoption(
         "--gpu-memory",
@@ -116,7 +117,7 @@ def pytest_configure_node(node):
 def pytest_generate_tests(metafunc):
     if "rig" not in metafunc.fixturenames:
         return
-    names, is_for_domains = NATIVE_RIGS, metafunc.definition.path.name == "test_domains.py"
+    names, is_for_domains = NATIVE_RIGS, metafunc.definition.path.stem in DOMAIN_FILES
     if metafunc.definition.path.parent.name != "gpu":
         names = [*XLA_RIGS, *names, *(MULTI_GPU_RIGS if rigs.gpu_count() > 1 else [])]
         if metafunc.config.getoption("--all-on-domains") or is_for_domains:

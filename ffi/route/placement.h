@@ -62,6 +62,11 @@ struct Balance {
   int experts;
   int spare_slots;
   int choices;
+  // Each run of so many ranks is evened out by itself. If that is fewer than all, a rank has as
+  // many spare slots as experts, and rows go to other domains only where a domain's ranks have no
+  // `room`.
+  int domain_size;
+  int room;
   const int32_t* ids;          // [choices]
   const int32_t* rows;         // [choices]: where a Ragged layout without drops would put each
   const int32_t* expert_load;  // [experts], over all ranks

@@ -26,7 +26,7 @@ ffi::Error locate(cudaStream_t stream, ffi::AnyBuffer, ffi::Result<ffi::AnyBuffe
 
 ffi::Error choose_slots(cudaStream_t stream, Integers ids, Integers rows, Integers expert_load,
                         ffi::Result<Integers> slot_ids, ffi::Result<Integers> spare_experts,
-                        int64_t ranks) {
+                        int64_t ranks, int64_t domain_size, int64_t room) {
   return reporting_errors([&] {
     int64_t experts = expert_load.element_count(), spares = spare_experts->element_count();
     size_t choices = ids.element_count();
@@ -34,9 +34,13 @@ ffi::Error choose_slots(cudaStream_t stream, Integers ids, Integers rows, Intege
                 (experts + ranks - 1) / ranks * ranks + spares <= kMaxExperts &&
                 rows.element_count() == choices && slot_ids->element_count() == choices,
             "balance", "is malformed");
-    launch(Balance{int(ranks), int(experts), int(spares / ranks), int(choices), ids.typed_data(),
-                   rows.typed_data(), expert_load.typed_data(), slot_ids->typed_data(),
-                   spare_experts->typed_data()},
+    require(domain_size == ranks ||
+                (domain_size >= 1 && ranks % domain_size == 0 && spares >= experts &&
+                 room >= int64_t(choices) && ranks * room <= INT32_MAX),
+            "balance", "has too few slots or rows for its domains");
+    launch(Balance{int(ranks), int(experts), int(spares / ranks), int(choices), int(domain_size),
+                   int(room), ids.typed_data(), rows.typed_data(), expert_load.typed_data(),
+                   slot_ids->typed_data(), spare_experts->typed_data()},
            stream);
   });
 }
@@ -53,7 +57,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_choose_slots, choose_slots,
                                   .Arg<Integers>()
                                   .Ret<Integers>()
                                   .Ret<Integers>()
-                                  .Attr<int64_t>("ranks"),
+                                  .Attr<int64_t>("ranks")
+                                  .Attr<int64_t>("domain_size")
+                                  .Attr<int64_t>("room"),
                               {kCapturable});
 
 Handlers local_handlers() { return {{"locate", moe_locate}, {"choose_slots", moe_choose_slots}}; }

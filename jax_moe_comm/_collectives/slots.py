@@ -1,6 +1,7 @@
 """Redundant experts: hot experts get several slots, each of which counts as an expert."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +10,14 @@ import numpy as np
 from jax import lax
 
 from jax_moe_comm._base import checks, sharding
+from jax_moe_comm._base.constants import FAULTY
 from jax_moe_comm._base.indexing import count, exclusive_sum, put
 from jax_moe_comm._collectives.ragged import copy_slices, swap_slices
-from jax_moe_comm._ops.names import name_rows
+from jax_moe_comm._collectives.whole import shuffle
+from jax_moe_comm._ops.lend import move_across_domains
+from jax_moe_comm._ops.names import name_route, name_rows
 from jax_moe_comm._ops.payload import Leaf, leading_size
-from jax_moe_comm._plan import Team
+from jax_moe_comm._plan import Pattern, Team
 
 Array = jax.Array
 
@@ -29,8 +33,7 @@ def slot_ids(team: Team, expert_ids: Any, slot_experts: Any) -> Array:
     known = jnp.clip(ids, 0, slots)
     # A hash, since a pattern in the tokens could fall in step with taking turns.
     place = lax.axis_index(team.axes).astype(jnp.uint32) * ids.size + lax.iota(jnp.uint32, ids.size)
-    draw = place * np.uint32(0x9E3779B1)
-    draw = ((draw ^ draw >> 15) * np.uint32(0x85EBCA6B) >> 8).astype(jnp.int32).reshape(ids.shape)
+    draw = (_hash(place) >> 8).astype(jnp.int32).reshape(ids.shape)
     by_expert = jnp.argsort(jnp.where(experts < 0, slots, experts)).astype(jnp.int32)
     chosen = by_expert[exclusive_sum(copies)[known] + draw % jnp.maximum(copies[known], 1)]
     return jnp.where(ids < 0, -1, jnp.where(copies[known] > 0, chosen, slots))
@@ -44,15 +47,33 @@ def move_experts(
     if checks.array("slot_experts", slot_experts).shape == (0,):  # From `balance` with no spares.
         return jax.tree.map(lambda leaf: checks.array("weights", leaf)[:0], weights)
     new = _checked("slot_experts", slot_experts, team.size)
-    wanted, slots = len(new) // team.size, lax.iota(jnp.int32, len(new))
+    wanted = len(new) // team.size
     if old_slot_experts is None:
         sources = jnp.where(new < team.size * held, new, -1)
     else:
         old = _checked("old_slot_experts", old_slot_experts, team.size)
         held = len(old) // team.size
-        # An expert comes from the slot's own rank if that has it, or else from the next that does.
-        sources = _next_holder(old, new, slots // wanted * held)
-    # An expert that no old slot holds is a negative size on rank 0, which fails the call.
+        sources = _nearest_holder(team, old, new)
+    move_matrix = (_across_domains if team.hops else _by_slices)(team, new, sources, held)
+
+    def move(key_path: Any, value: Any) -> Array:
+        name = "weights" + jax.tree_util.keystr(key_path)
+        leaf = Leaf(name, checks.array(name, value), 1)
+        checks.leading_shape(name, leaf.original, (held,), "this rank's old slots")
+        moved = move_matrix(leaf.as_matrix())
+        moved = name_rows(moved) if is_named else moved
+        return sharding.with_explicit_spec(leaf.from_matrix(moved, (wanted,)))
+
+    return jax.tree.map_with_path(move, weights)
+
+
+# Both give a function from a rank's `held` rows to its new slots. A source is -1 where no old slot
+# holds the expert, which is a faulty index.
+
+
+def _by_slices(team: Team, new: Array, sources: Array, held: int) -> Callable[[Array], Array]:
+    wanted, slots = len(new) // team.size, lax.iota(jnp.int32, len(new))
+    # A negative size on rank 0 fails the call.
     sizes = jnp.where(sources < 0, -1, jnp.ones_like(sources))
     senders = jnp.where(new < 0, -1, jnp.maximum(sources, 0) // held)
     rank = lax.axis_index(team.axes)
@@ -62,19 +83,44 @@ def move_experts(
     tables = [sources % held, send_sizes, slots % wanted, recv_sizes.ravel()]
     slices = swap_slices(team, tables, held, wanted)
 
-    def move(key_path: Any, value: Any) -> Array:
-        name = "weights" + jax.tree_util.keystr(key_path)
-        leaf = Leaf(name, checks.array(name, value), 1)
-        checks.leading_shape(name, leaf.original, (held,), "this rank's old slots")
-        matrix = leaf.as_matrix()
+    def move(matrix: Array) -> Array:
         tiles = _tiles_per_expert(matrix, max(held, wanted) * team.size)
         matrix = matrix.reshape(held * tiles, matrix.shape[1] // tiles)
         empty = jnp.zeros_like(matrix, shape=(wanted * tiles, matrix.shape[1]))
-        moved = copy_slices(team, slices.with_rows_cut_into(tiles), matrix, empty)
-        moved = name_rows(moved) if is_named else moved
-        return sharding.with_explicit_spec(leaf.from_matrix(moved, (wanted,)))
+        return copy_slices(team, slices.with_rows_cut_into(tiles), matrix, empty)
 
-    return jax.tree.map_with_path(move, weights)
+    return move
+
+
+def _across_domains(team: Team, new: Array, sources: Array, held: int) -> Callable[[Array], Array]:
+    is_held = ((sources >= 0) | (new < 0)).all()
+    sources = sharding.vary(jnp.where(new < 0, -1, sources), team.axes)
+    # Ranks with different plans would run different numbers of rounds, and wait for ever.
+    entries = lax.iota(jnp.uint32, len(new)) << 16 | (sources + 1).astype(jnp.uint32)
+    checksum = jnp.where(is_held, _hash(entries).sum(dtype=jnp.uint32) | 1, 0)
+    pattern = Pattern("all_to_all", part_of="ragged_all_to_all")
+    theirs = name_route(shuffle(team, pattern, jnp.broadcast_to(checksum, (team.size, 1))))
+    sources = jnp.where(((theirs == theirs[:1]) & (theirs != 0)).all(), sources, FAULTY)
+    return lambda matrix: move_across_domains(team, matrix, sources)
+
+
+def _hash(words: Array) -> Array:
+    words *= np.uint32(0x9E3779B1)
+    return (words ^ words >> 15) * np.uint32(0x85EBCA6B)
+
+
+def _nearest_holder(team: Team, old: Array, new: Array) -> Array:
+    """An expert comes from the slot's own rank if that has it, or else from the next that does.
+
+    Across domains, any rank of the slot's own domain goes before all others.
+    """
+    held, ranks = len(old) // team.size, lax.iota(jnp.int32, len(new)) // (len(new) // team.size)
+    sources = _next_holder(old, new, ranks * held)
+    if not team.hops:
+        return sources
+    size = team.hops.inner.size
+    from_first = _next_holder(old, new, ranks // size * size * held)
+    return jnp.where(sources // (size * held) == ranks // size, sources, from_first)
 
 
 def _tiles_per_expert(matrix: Array, slots: int) -> int:

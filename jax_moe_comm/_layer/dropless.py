@@ -22,7 +22,7 @@ from jax_moe_comm._layer import local_experts
 from jax_moe_comm._layer.usage import Usage, usage_of_one_rank
 from jax_moe_comm._layouts import PerRank, Ragged
 from jax_moe_comm._ops import names
-from jax_moe_comm._ops.balance import balance
+from jax_moe_comm._ops.balance import balance, rows_by_domain
 from jax_moe_comm._ops.redispatch_and_combine import combine
 from jax_moe_comm._parts.experts import ExpertKind
 from jax_moe_comm._plan import Path, sum_dtype
@@ -103,13 +103,13 @@ def _weighting_outputs(
     params = local_experts.rounded_like(x, params)
     spare_experts = load = None
     if balances:
-        ids, spare_experts, load = balance(team, ids, ep.size * own_slots)
+        ids, spare_experts, load = balance(team, ids, ep.size * own_slots, by_domain=True)
     arrays = local_experts.by_slot(ep, params, spare_experts, borrows_matrices=not is_fused)
     settings = Settings(
         kind,
         x.dtype,
         # Unless the ranks are balanced, any of them may get every choice, since ids may repeat.
-        rows=ids.size if balances else ep.size * ids.size,
+        rows=rows_by_domain(team, ids.size) if balances else ep.size * ids.size,
         members=(own_slots,) * (1 + balances),
         is_beside_kernels=team.has_kernels,
         precision=default_matmul_precision(),
@@ -172,13 +172,14 @@ def _dispatch_per_rank(
 def _dispatch_packed(
     ep: Group, payload: dict[str, Array], ids: Array, slots: int, **options: Any
 ) -> tuple[dict[str, Array], Array, Route]:
-    """`PerRank` has room for all ranks' tokens, but a balanced rank gets at most `ids.size`."""
+    """`PerRank` has room for all ranks' tokens, but a balanced rank gets no more than its rows."""
     payload, ranks = payload | {"ids": ids}, ids // slots
-    layout = Ragged(ids.size, zero_padding=False)
+    room = rows_by_domain(ep._team, ids.size)
+    layout = Ragged(room, zero_padding=False)
     options["wire"] |= {"ids": None}
     # Each invalid choice stays, so that the route counts it.
     ranks = jnp.where(ranks < ep.size, leading_ranks(ranks), ranks)
     tokens, route = ep.dispatch(payload, ranks, num_experts=ep.size, layout=layout, **options)
     slot_ids = tokens.pop("ids") - lax.axis_index(ep.axis_names) * slots
-    is_used = lax.iota(jnp.int32, ids.size) < route.expert_counts
+    is_used = lax.iota(jnp.int32, room) < route.expert_counts
     return tokens, jnp.where(is_used[:, None], slot_ids, -1), route

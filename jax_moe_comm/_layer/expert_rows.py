@@ -5,6 +5,7 @@ each row is a slot. An identity expert has no row.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,14 @@ def by_expert(layer: Definition, arrays: Mapping[str, Array], row_counts: Array)
     # Empty slots hold a negative expert.
     totals = jnp.zeros(layer.sizes["E"], jnp.int32).at[arrays["slot_experts"]]
     return totals.add(row_counts, mode="drop", wrap_negative_indices=False)
+
+
+def groups(layer: Definition) -> dict[str, Any]:
+    """The router's limit on a token's groups, if those are equal runs of rows too."""
+    sizes, router = layer.sizes, layer.router
+    if router is None or "S" in sizes or not sizes["P"] == sizes["E"] == sizes["C"]:
+        return {}
+    return {"num_groups": router.num_groups, "top_groups": router.top_groups}
 
 
 def capacity_factor(layer: Definition) -> float | None:

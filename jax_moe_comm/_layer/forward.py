@@ -170,7 +170,13 @@ def _of_masked_tokens(
             options = params_of(), kind, expert_rows.capacity_factor(layer), layer.wire
             weight_inputs = layer.router is not None and layer.router.weight_inputs
             return routed_experts(
-                layer.axes.group, inputs, ids, weights, *options, weight_inputs=weight_inputs
+                layer.axes.group,
+                inputs,
+                ids,
+                weights,
+                *options,
+                weight_inputs=weight_inputs,
+                **expert_rows.groups(layer),
             )
 
         return *_in_chunks(layer, through_experts, inputs, ids, choices.weights), choices

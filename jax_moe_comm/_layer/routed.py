@@ -17,7 +17,7 @@ from jax_moe_comm._layer.local_experts import ExpertFunction
 from jax_moe_comm._layer.usage import Usage
 from jax_moe_comm._layouts import PerExpert, Ragged
 from jax_moe_comm._matmul import cuda
-from jax_moe_comm._ops.balance import balance
+from jax_moe_comm._ops.balance import balance, rows_by_domain
 from jax_moe_comm._ops.dispatch import checked_ids
 from jax_moe_comm._parts import lora, quantization
 from jax_moe_comm._parts.experts import KINDS_LISTED, ExpertKind, SwiGLU, routed_weights
@@ -38,6 +38,8 @@ def routed_experts(
     wire: str | None = None,
     *,
     weight_inputs: bool = False,
+    num_groups: int = 1,
+    top_groups: int | None = None,
 ) -> tuple[Array, Usage]:
     """Runs this rank's tokens through the experts that they chose, on whichever rank those are.
 
@@ -61,11 +63,17 @@ def routed_experts(
         multiple of an even share, or for each rank's if `experts` is a function.
       wire: None, "fp8" or "nvfp4": how rows travel, both ways.
       weight_inputs: whether the weights scale the experts' inputs instead of their outputs.
+      num_groups: how many equal groups of consecutive experts the router has.
+      top_groups: how many of them a token's experts are in, or None for all. Across domains, a
+        limit makes the buffers smaller. Tokens that exceed it cost time, and lose nothing.
 
     Returns:
       An array like `x` with each token's weighted sum, and the `Usage`.
     """
     check_group("ep", ep)
+    num_groups = checks.integer("num_groups", num_groups, 1, checks.MAX_EXPERTS)
+    if top_groups is not None:
+        ep = ep._for_router(checks.integer("top_groups", top_groups, 1, num_groups), num_groups)
     team = ep._team_for("routed_experts")
     capacity_factor = checked_options(experts, capacity_factor, wire)
     weight_inputs = checks.boolean("weight_inputs", weight_inputs)
@@ -83,9 +91,9 @@ def routed_experts(
     load = None
     capacity: dict[str, Any] = {"capacity_factor": capacity_factor}
     if balances:
-        ids, spare_experts, load = balance(team, ids, num_experts)
+        ids, spare_experts, load = balance(team, ids, num_experts, by_domain=True)
         params = local_experts.joined_with_borrowed(ep, params, spare_experts)
-        slots, capacity = 2 * num_experts, {"capacity": ids.size}
+        slots, capacity = 2 * num_experts, {"capacity": rows_by_domain(team, ids.size)}
     elif capacity_factor is None:  # Any rank may get every choice, since ids may repeat.
         capacity = {"capacity": ep.size * ids.size}
     tokens_wire = (

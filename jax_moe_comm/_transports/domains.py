@@ -11,6 +11,7 @@ the number of domains. Skewed routing takes further rounds of both hops.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TypeVar
@@ -39,6 +40,10 @@ from jax_moe_comm._transports.xla.routing import leading_ranks
 
 Array = jax.Array
 Result = TypeVar("Result")
+
+# NCCL sends a buffer whole, and mostly few tokens are left after the first round. So it takes this
+# many further rounds to carry as much.
+FURTHER_ROUNDS_PER_FIRST = 4
 
 
 def dispatch(
@@ -123,7 +128,7 @@ def after_inner_barrier(team: Team, collective: str | None, value: Array) -> Arr
     """
     if not team.has_kernels:
         return value
-    empty = Path(_hops(team).inner, RowLayout(Kind.PER_RANK, (1,), 1, True), collective)
+    empty = Path(hops_of(team).inner, RowLayout(Kind.PER_RANK, (1,), 1, True), collective)
     # The placement moves nothing. It depends on `value`, which keeps the barrier beside its call.
     value, nowhere = lax.optimization_barrier((value, jnp.full_like(value, -1, jnp.int32, (1, 1))))
     done = cuda.redispatch(empty, Placement(nowhere, nowhere, nowhere[0] + 1), [nowhere], [None])[0]
@@ -169,7 +174,7 @@ class _Round:
     def __init__(
         self, path: Path, placement: Placement, domains: Array, places: Array, room: int
     ) -> None:
-        inner, outer = _hops(path.team)
+        inner, outer = hops_of(path.team)
         own_domain = lax.axis_index(path.team.axes) // inner.size
         is_due = (domains >= 0) & (places >= 0) & (places < room)
         relay_rows = RowLayout(Kind.PER_RANK, (outer.size * room,), 1, zero_padding=False)
@@ -217,38 +222,55 @@ def _in_rounds(
     run: Callable[[_Round], Result],
     merge: Callable[[_Round, Result, Result], Result],
 ) -> Result:
-    (inner, outer), (tokens, top_k) = _hops(path.team), placement.ranks.shape
+    (inner, outer), (tokens, top_k) = hops_of(path.team), placement.ranks.shape
     moves = (placement.ranks >= 0) & (placement.ranks < path.team.size)
     domains = leading_ranks(jnp.where(moves, placement.ranks // inner.size, -1))
     domains = jnp.sort(domains, axis=1)[:, -min(top_k, outer.size) :]
     places = positions_in_buckets(domains, outer.size)
-    room = room_per_domain(tokens, top_k, outer.size)
+    room = room_per_domain(tokens, top_k, outer.size, path.team.top_groups, path.team.num_groups)
 
     # The first round is mostly the only one. Outside the loop it needs no pass to merge its rows.
     first = run(_Round(path, placement, domains, places, room))
     if room == tokens:
         return first
 
+    # CPUs run every round that could be needed, so there the rounds stay few.
+    further = room if path.team.is_on_cpus else -(-room // FURTHER_ROUNDS_PER_FIRST)
+
     def run_further(index: Array, result: Result) -> Result:
-        turn = _Round(path, placement, domains, places - index * room, room)
+        turn = _Round(path, placement, domains, places - room - (index - 1) * further, further)
         return merge(turn, result, run(turn))
 
-    needed = jnp.where(domains >= 0, places, 0).max() // room + 1
+    needed = (jnp.where(domains >= 0, places, 0).max(initial=room - 1) - room) // further + 2
     needed = lax.pmax(after_inner_barrier(path.team, path.collective, needed), path.team.axes)
     first = vary(first, varying_axes(placement.ranks))
-    return rounds.repeat(run_further, first, range(1, -(-tokens // room)), needed)
+    return rounds.repeat(run_further, first, range(1, 1 + -((room - tokens) // further)), needed)
 
 
-def room_per_domain(tokens: int, top_k: int, domains: int) -> int:
-    """The rows that a round carries to each domain: enough if tokens choose at random."""
-    return room_per_rank(tokens, tokens * (1 - (1 - 1 / domains) ** top_k))
+def room_per_domain(
+    tokens: int, top_k: int, domains: int, top_groups: int = 1, num_groups: int = 1
+) -> int:
+    """The rows that the first round carries to each domain.
+
+    They are enough if tokens choose `top_groups` at random, and then their experts within those.
+    """
+    # A domain has this part of each of so many groups.
+    held = -(-num_groups // domains)
+    part = num_groups / (domains * held)
+
+    def chance_with(chosen: int) -> float:
+        ways = math.comb(held, chosen) * math.comb(num_groups - held, top_groups - chosen)
+        misses_domain = (1 - chosen * part / top_groups) ** top_k
+        return ways / math.comb(num_groups, top_groups) * (1 - misses_domain)
+
+    return room_per_rank(tokens, tokens * sum(map(chance_with, range(min(held, top_groups) + 1))))
 
 
 def _moves_nothing(path: Path, placement: Placement) -> bool:
     return len(placement.ranks) == 0 or path.layout.rows == 0
 
 
-def _hops(team: Team) -> Hops:
+def hops_of(team: Team) -> Hops:
     assert team.hops is not None
     return team.hops
 

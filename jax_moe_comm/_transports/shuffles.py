@@ -11,6 +11,7 @@ from jax_moe_comm._base.bits import from_bits, to_bits
 from jax_moe_comm._base.checks import MAX_TOP_K
 from jax_moe_comm._plan import Kind, Path, Pattern, Placement, RowLayout, Team, sum_dtype
 from jax_moe_comm._transports import cuda, domains
+from jax_moe_comm._transports.xla.calls import swap
 
 Array = jax.Array
 
@@ -19,6 +20,7 @@ _TILE_BYTES = 4096
 
 
 def run(team: Team, pattern: Pattern, x: Array) -> Array:
+    """For an `all_to_all`, `team` may also be one hop of a group."""
     if x.size == 0:
         return x
     bits = jax.dtypes.itemsize_bits(x.dtype)
@@ -53,7 +55,7 @@ def _with_collectives(team: Team, pattern: Pattern, x: Array) -> Array:
         )
     bits = to_bits(x)
     if pattern.name == "all_to_all":
-        bits = lax.all_to_all(bits, team.axes, 0, 0, tiled=True)
+        bits = swap(team, bits)
     elif pattern.name == "broadcast":
         # NCCL adds no 16-bit integers.
         words = bits.astype(jnp.uint32) if bits.dtype == jnp.uint16 else bits
@@ -69,7 +71,7 @@ def _with_collectives(team: Team, pattern: Pattern, x: Array) -> Array:
 
 
 def _along_a_placement(team: Team, pattern: Pattern, tiles: Array) -> Array:
-    rank, count = lax.axis_index(team.axes), len(tiles)
+    rank, count = lax.axis_index(team.axes) // (team.stride or 1) % team.size, len(tiles)
     path = Path(team, RowLayout(Kind.PER_RANK, (count,), 1, True), pattern.collective)
     index = jnp.arange(count, dtype=jnp.int32)[:, None]
 

@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import subprocess
+import threading
 import time
 
 import jax
@@ -98,6 +100,53 @@ def test_check_raises_in_every_domain_when_a_rank_has_died(own_rig):
     for message, seconds in own_rig(RANKS).run_each(job, RANKS, victim=CULPRIT):
         assert "rank 3 did not make the call within 2 s" in message
         assert seconds < TIMEOUT + 3
+
+
+@pytest.mark.timed
+@pytest.mark.rigs("processes-direct")
+def test_all_hear_of_a_rank_that_stalls_while_experts_cross(rig):
+    """Their main threads are waiting in XLA's loops, so they only log what `check` would raise."""
+    weights, plan = draw(_rng, (RANKS, 24, 512)), np.arange(RANKS * 24)[::-1]
+
+    def job(world):
+        ep = world.group(world.mesh(), transport="direct", timeout=TIMEOUT, domain_size=2)
+        on_device, heard = world.put(ep.mesh, weights), []
+        program = lined_up(
+            ep, jax.jit(by_rank(lambda w: ep.move_experts(w, plan), ep.mesh)), on_device
+        )
+        for _ in range(2):  # NCCL connects in the first execution.
+            ep.reset()
+            start = time.monotonic()
+            before = own(world.call(ep, program, on_device))
+            calm = time.monotonic() - start
+
+        def listen():
+            while not ep._connection.failure() and time.monotonic() < start + 30:
+                time.sleep(0.05)
+            heard.append(time.monotonic() - start - calm)
+
+        ep.reset()
+        start, pid = time.monotonic(), os.getpid()
+        (listener := threading.Thread(target=listen)).start()
+        if world.process == CULPRIT:
+            script = f"sleep {calm / 4}; kill -STOP {pid}; sleep {calm + 6}; kill -CONT {pid}"
+            stopper = subprocess.Popen(["sh", "-c", script])
+        failed = own(program(on_device))
+        listener.join()
+        if world.process == CULPRIT:
+            stopper.wait()
+        message = world.error_message(ep)
+        ep.reset()
+        return before, failed, heard[0], message, own(world.call(ep, program, on_device))
+
+    outcomes = rig.run_each(job, RANKS)
+    assert "rank 3 did not make the call" in outcomes[2][3]
+    assert np.isnan(outcomes[2][1]).any()
+    for rank, (before, failed, seconds, _, after) in enumerate(outcomes):
+        assert rank == CULPRIT or seconds < TIMEOUT + 2
+        assert (np.isnan(failed) | (failed == before)).all()
+        assert_same(before, weights[::-1, ::-1][rank])
+        assert_same(after, before)
 
 
 @pytest.mark.timed  # Its one job makes many calls, each of which waits for a time slice.

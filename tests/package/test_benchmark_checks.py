@@ -76,3 +76,14 @@ def test_a_report_uses_the_gpus_that_it_names(gpus, ranks, monkeypatch):
     results["gpus"] = ["H100"] * gpus
     assert report.heading(results, ["layers"]) == "1 x H100"
     assert report.heading(results, ["layers", "stream"]) == f"{min(gpus, ranks)} x H100"
+
+
+def test_a_stretched_routing_is_as_uneven_as_the_real_one():
+    import sections
+
+    ids = np.sort(np.random.default_rng(0).choice(64, (4000, 6), p=np.arange(64) / 2016))
+    shares = [
+        np.bincount(own.ravel() * 4 // experts) / own.size
+        for own, experts in [(ids, 64), (sections.stretched(ids, 256, 8), 256)]
+    ]
+    np.testing.assert_allclose(*shares, atol=0.005)

@@ -14,11 +14,18 @@ Array = jax.Array
 
 
 def choose_slots(
-    team: Team, spare_slots: int, ids: Array, rows: Array, expert_load: Array
+    team: Team,
+    spare_slots: int,
+    domain_size: int,
+    room: int,
+    ids: Array,
+    rows: Array,
+    expert_load: Array,
 ) -> list[Array]:
     shapes = [jax.ShapeDtypeStruct(s, np.int32) for s in (ids.shape, (team.size * spare_slots,))]
     call = jax.ffi.ffi_call(target_name("direct", "choose_slots"), shapes)
-    return list(call(ids, rows, expert_load, ranks=np.int64(team.size)))
+    sizes = {"ranks": team.size, "domain_size": domain_size, "room": room}
+    return list(call(ids, rows, expert_load, **jax.tree.map(np.int64, sizes)))
 
 
 def lend(team: Team, spare_experts: Array, own: Array) -> Array:
