@@ -97,6 +97,8 @@ class LayerStep {
                 choices.experts,
                 experts_,
                 rows_,
+                /*domain_size=*/ranks_,
+                /*room=*/rows_,
                 count_.ids,
                 count_.placement.rows,
                 count_.route.expert_load,
