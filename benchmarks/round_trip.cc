@@ -199,7 +199,7 @@ struct Measurement {
   // other memory has been, counting only the tokens and one row for each.
   int sets() const {
     if (!options.rotate) return 1;
-    size_t set_bytes = 3 * problem.row_bytes() / 2 * problem.ranks * problem.tokens;
+    size_t set_bytes = 3 * problem.row_bytes() / 2 * problem.ranks / rig.gpus() * problem.tokens;
     return std::min<size_t>(steps(), 1 + ceil_div(cache_flush_bytes(), set_bytes));
   }
 

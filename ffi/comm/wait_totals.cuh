@@ -18,10 +18,10 @@ MOE_INLINE bool count_wait(const RankView& self, int peer, uint64_t waited_ns) {
   constexpr int kReportedBits = 18;
   WaitTotal& total = self.control->waits[peer];
   auto counted_until = atomic<cuda::thread_scope_device>(total.counted_until);
-  uint64_t now = cuda::ptx::get_sreg_globaltimer();
   uint64_t until = counted_until.load(cuda::memory_order_relaxed);
-  if (now < until + kShortestCountedWaitNs ||
-      !counted_until.compare_exchange_strong(until, now, cuda::memory_order_relaxed))
+  uint64_t now = cuda::ptx::get_sreg_globaltimer();  // The driver may have set it back.
+  if (max(now, until) - min(now, until) < kShortestCountedWaitNs ||
+      !counted_until.compare_exchange_strong(until, now, cuda::memory_order_relaxed) || now < until)
     return false;
   uint64_t more = min(now - until, waited_ns);
   uint64_t before =

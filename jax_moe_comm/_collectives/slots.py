@@ -96,12 +96,18 @@ def _across_domains(team: Team, new: Array, sources: Array, held: int) -> Callab
     is_held = ((sources >= 0) | (new < 0)).all()
     sources = sharding.vary(jnp.where(new < 0, -1, sources), team.axes)
     # Ranks with different plans would run different numbers of rounds, and wait for ever.
-    entries = lax.iota(jnp.uint32, len(new)) << 16 | (sources + 1).astype(jnp.uint32)
-    checksum = jnp.where(is_held, _hash(entries).sum(dtype=jnp.uint32) | 1, 0)
+    checksum = jnp.where(is_held, _checksum(sources) | 1, 0)
     pattern = Pattern("all_to_all", part_of="ragged_all_to_all")
     theirs = name_route(shuffle(team, pattern, jnp.broadcast_to(checksum, (team.size, 1))))
     sources = jnp.where(((theirs == theirs[:1]) & (theirs != 0)).all(), sources, FAULTY)
     return lambda matrix: move_across_domains(team, matrix, sources)
+
+
+def _checksum(sources: Array) -> Array:
+    words = _hash(lax.iota(jnp.uint32, len(sources)) << 16 | (sources + 1).astype(jnp.uint32))
+    # A hash ends in a product, whose factor would come out of the sum.
+    words = _hash(words ^ words >> 13)
+    return (words ^ words >> 16).sum(dtype=jnp.uint32)
 
 
 def _hash(words: Array) -> Array:

@@ -120,7 +120,10 @@ def _in_tiles(team: Team, sources: Array, x: Array, target: Array, is_gradient: 
 
 
 def _most_of_any_replica(team: Team, counts: Array) -> Array:
-    """XLA makes one collective of a permutation at all positions on the mesh's other axes."""
+    """All positions on the mesh's other axes must run the same rounds.
+
+    XLA makes one collective of their permutations, and ranks of one process launch kernels in step.
+    """
     sizes = jax.sharding.get_abstract_mesh().shape
     others = tuple(axis for axis, size in sizes.items() if size > 1 and axis not in team.axes)
     if not others:
@@ -198,7 +201,7 @@ class _Between(NamedTuple):
 
         def schedule(sets: list[Pairs]) -> tuple[Array, Array]:
             """The set of each slot's pair, and the rounds that each set needs."""
-            indices = np.array(sets, np.int32) @ np.int32([domains, 1])
+            indices = np.array([[a * domains + b for a, b in pairs] for pairs in sets], np.int32)
             set_of = np.zeros(domains**2, np.int32)
             set_of[indices] = np.arange(len(sets))[:, None]
             needed = count(pairs, domains**2)[indices].max(1)
@@ -282,7 +285,6 @@ def _plan(team: Team, sources: Array, held: int) -> tuple[_Within, _Between, _Wi
 
     dealt, deals = _listed(count(sources, team.size * held).reshape(team.size, held) > 0)
     rounds_dealt = jnp.broadcast_to(lax.iota(jnp.int32, held), (size, held))
-    deal = _Within(tiles_of(dealt[rank][None]), tiles_of(rounds_dealt), deals.max() + 1)
     dealt_tiles = pick_rows(deals.ravel(), sources) * size + sources // held % size
 
     senders, receivers = sources // (held * size), slots // (wanted * size)
@@ -297,7 +299,9 @@ def _plan(team: Team, sources: Array, held: int) -> tuple[_Within, _Between, _Wi
     filled, fills = _listed(sources.reshape(team.size, wanted) >= 0)
     tiles = jnp.where(is_foreign, arrived_tiles, dealt_tiles).reshape(team.size, wanted)
     tiles = jnp.where(filled >= 0, jnp.take_along_axis(tiles, filled, 1), -1)
-    collect = _Within(in_own_domain(tiles), tiles_of(filled[rank][None]), fills.max() + 1)
+    needed = _most_of_any_replica(team, jnp.stack([deals.max(), fills.max()]) + 1)
+    deal = _Within(tiles_of(dealt[rank][None]), tiles_of(rounds_dealt), needed[0])
+    collect = _Within(in_own_domain(tiles), tiles_of(filled[rank][None]), needed[1])
     return deal, between, collect
 
 

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_moe_comm as moe
+from jax_moe_comm._collectives.slots import _checksum
 from jax_moe_comm._ops.balance import balance
 from jax_moe_comm._transports.domains import room_per_domain
 
@@ -120,6 +121,13 @@ def test_a_faulty_plan_poisons_every_rank_and_hangs_none(rig):
         return [world.call(ep, program, *problem) for problem in problems]
 
     assert all(np.isnan(np.float32(each)).all() for each in jax.tree.leaves(rig.run(job, RANKS)))
+
+
+def test_no_swap_of_two_slots_keeps_a_plans_checksum():
+    plan, (first, second) = np.arange(256, dtype=np.int32), np.triu_indices(256, 1)
+    swapped, rows = np.tile(plan, (len(first), 1)), np.arange(len(first))
+    swapped[rows, first], swapped[rows, second] = second, first
+    assert not (jax.jit(jax.vmap(_checksum))(swapped) | 1 == _checksum(plan) | 1).any()
 
 
 def draw_layer(names, is_overfull=True):
