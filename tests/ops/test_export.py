@@ -37,7 +37,8 @@ def test_it_runs_with_an_equal_group(rig):
     arguments = X, IDS, case.draw()
 
     def calls(ep, x, ids, problem):
-        return ep.dispatch(x, ids, num_experts=EXPERTS)[0], case.step(ep, *problem)
+        step = case.step(ep, *problem, is_fused=ep.transports == ("direct",))
+        return ep.dispatch(x, ids, num_experts=EXPERTS)[0], step
 
     def job(world):
         mesh = world.mesh()
