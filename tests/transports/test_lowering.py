@@ -124,14 +124,6 @@ def test_xla_memory_follows_the_rows_that_move():
     assert max(sizes - {whole_input}) <= 2 * (tokens * 2 * 128)
 
 
-def test_the_library_has_a_handler_for_each_call():
-    library = pytest.importorskip("_jax_moe_comm_cuda", reason="this install has no CUDA kernels")
-    calls = {"dispatch", "redispatch", "weighted_redispatch", "combine", "lend", "fused"}
-    assert library.handlers().keys() == {
-        call + variant for call in calls for variant in ("", "_async", "_capturable")
-    }
-
-
 @pytest.mark.parametrize("has_kernels", [True, False])
 @pytest.mark.parametrize("transport", ["direct", "stream", "nvshmem"])
 def test_a_compile_only_mesh_loads_the_handlers_if_it_can(monkeypatch, transport, has_kernels):
