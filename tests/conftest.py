@@ -36,7 +36,7 @@ hypothesis.settings.register_profile(
     database=None,
     deadline=None,
     max_examples=15,
-    phases=[hypothesis.Phase.generate],
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
