@@ -27,8 +27,9 @@ from sections import ROOT, stretched
 import jax_moe_comm as moe
 
 HIDDEN, INNER, EXPERTS, TOP_K, TOKENS = 7168, 2048, 256, 8, 4096
-# Hidden and inner widths.
-SIZES = (64, 32), (64, 64), (128, 32)
+# Hidden and inner widths. The weights' bytes are the difference of the first two, scaled up. A
+# large inner width keeps that factor small, since it also multiplies the noise of a socket's count.
+SIZES = (64, 32), (64, 1024), (128, 32)
 # The CPU runtime then runs one operation after another, and so can have collectives in loops.
 IN_ORDER = "--xla_cpu_multi_thread_eigen=false"
 
