@@ -41,7 +41,7 @@ def lopsided_ids(rng, tokens, experts, evenness=(0.02, 0.2, 1, 20)):
 @example(size=4, own=8, tokens=64)
 def test_each_domain_is_even_and_only_its_excess_leaves(rig, size, own, tokens):
     rng, experts, room = np.random.default_rng(170), RANKS * own, math.ceil(2.5 * tokens)
-    routings = [lopsided_ids(rng, tokens, experts) for _ in range(30)]
+    routings = [lopsided_ids(rng, tokens, experts) for _ in range(60)]
 
     def job(world):
         mesh = world.mesh()
