@@ -106,7 +106,8 @@ add_library(moe_mma STATIC
   ffi/mma/sum_by_token.cu)
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all-major)")
   add_library(moe_wgmma OBJECT
-    ffi/mma/wgmma_fp8_matmul.cu ffi/mma/wgmma_matmul.cu ffi/mma/wgmma_small_matmuls.cu)
+    ffi/mma/wgmma_fp8_matmul.cu ffi/mma/wgmma_matmul.cu ffi/mma/wgmma_small_matmuls.cu
+    ffi/mma/wgmma_widening_matmul.cu)
   set_target_properties(moe_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(moe_mma PRIVATE moe_wgmma)
   target_compile_definitions(moe_mma PRIVATE MOE_HAS_WGMMA)

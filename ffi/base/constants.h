@@ -67,6 +67,7 @@ enum class MatmulRole : int32_t {
   kActivatedScales,
   kNarrow,
   kAdapters,
+  kAddends,
 };
 // Which matmul kernels run. Tests ask for those of other GPUs, and for the 99 KiB of shared memory
 // that the smallest of them have.

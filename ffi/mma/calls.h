@@ -84,22 +84,23 @@ struct GroupedMatmul {
   //
   //     outputs[p] += narrow @ adapters[p]     inputs += narrow @ adapters[0].T
   //
-  // Such a call is neither beside an exchange nor in fp8.
+  // Such a call is not beside an exchange, and has no `input_scales`.
   char* narrow;  // [rows, adapter_width]
   // [groups, adapter_width, output_width], or else [groups, input_width, adapter_width]
   char* adapters[kMostProjections];
   int adapter_width;
 
-  // With scales, the weights are e4m3 codes, and outputs are computed. Each block of kFp8Block
-  // squared has a scale, and those lie as the weights do.
+  // With scales, the weights are e4m3 codes that lie as [groups, output_width, input_width]. Each
+  // block of kFp8Block squared has a scale, and those lie as the weights do. Widths of codes are
+  // multiples of kFp8WidthMultiple.
   //
-  // With `input_scales`, the inputs are codes too, and the weights lie as [groups, output_width,
-  // input_width]. Widths of codes are multiples of kFp8WidthMultiple. The call then gives either
-  // one projection's outputs, or only the activation, quantised. Otherwise it has one projection
-  // and no activation, and rounds the weights' values to `type`.
+  // Outputs are computed from inputs that are codes too. They may have `addends`, which are like a
+  // bias for each row, and their activation is stored quantised. Inputs are computed with no
+  // activation, from weights whose values are rounded to `type`.
   const float* weight_scales[kMostProjections];
-  const float* input_scales;  // [rows, blocks of input_width]
-  float* activated_scales;    // [rows, blocks of output_width]
+  const float* input_scales;        // [rows, blocks of input_width]
+  float* activated_scales;          // [rows, blocks of output_width]
+  char* addends[kMostProjections];  // [rows, output_width]
 
   // When inputs are computed with an activation, the product g is the gradient of a =
   // activation(hidden) for a row of weight 1. It is not stored. With s for the row's weight:

@@ -34,8 +34,8 @@ class Fp8Epilogue {
 
   __device__ void finish(Fp8Sums& sums) const {
     if (problem_.row_weights) RowWeights(problem_, row_).multiply(sums);
-    if (!problem_.activated_scales) return round</*kStores=*/true>(sums);
-    round</*kStores=*/false>(sums);
+    round(sums);
+    if (!problem_.activated_scales) return;
 #pragma unroll 1
     for (int half = 0; half < tile_.chunks / kHalfChunks; half += problem_.projections) {
       with_activation(problem_.activation, [&](auto function) {
@@ -50,15 +50,13 @@ class Fp8Epilogue {
   }
 
  private:
-  // Adds the biases, and rounds the sums to the outputs' type. They are stored, or else replaced.
-  template <bool kStores>
+  // Adds the biases and addends, rounds the sums to the outputs' type, and stores any outputs.
   __device__ void round(Fp8Sums& sums) const {
-    if (problem_.type == FloatType::kBfloat16) return round_to<__nv_bfloat16, kStores>(sums);
-    problem_.type == FloatType::kFloat16 ? round_to<__half, kStores>(sums)
-                                         : round_to<float, kStores>(sums);
+    if (problem_.type == FloatType::kBfloat16) return round_to<__nv_bfloat16>(sums);
+    problem_.type == FloatType::kFloat16 ? round_to<__half>(sums) : round_to<float>(sums);
   }
 
-  template <class Element, bool kStores>
+  template <class Element>
   __device__ void round_to(Fp8Sums& sums) const {
 #pragma unroll
     for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
@@ -68,17 +66,24 @@ class Fp8Epilogue {
       float* own = sums + chunk * kStripSums;
       if (problem_.biases[0] && tile_.steps > 0)
         add_bias<Element>(problem_, tile_.group, half.projection, column, own);
-      Strip<Element> strip;
+      Strip<Element> strip = {};
+      if (problem_.arrays[kAddends].data && tile_.steps > 0) {
+        StripInMemory<Element>(problem_,
+                               {kAddends + half.projection, 0, row_, column, tile_.group_end})
+            .load(strip);
+#pragma unroll
+        for (int pair = 0; pair < kStripPairs; ++pair)
+          own[2 * pair] += strip.get(pair).x, own[2 * pair + 1] += strip.get(pair).y;
+      }
 #pragma unroll
       for (int pair = 0; pair < kStripPairs; ++pair)
         strip.set(pair, own[2 * pair], own[2 * pair + 1]);
-      if constexpr (kStores) {
-        stores_.store({kOutputs, 0, row_, column, tile_.group_end}, strip);
-      } else {
+      if (problem_.arrays[kOutputs].data)
+        stores_.store({kOutputs + half.projection, 0, row_, column, tile_.group_end}, strip);
+      if (!problem_.activated_scales) continue;
 #pragma unroll
-        for (int pair = 0; pair < kStripPairs; ++pair)
-          own[2 * pair] = strip.get(pair).x, own[2 * pair + 1] = strip.get(pair).y;
-      }
+      for (int pair = 0; pair < kStripPairs; ++pair)
+        own[2 * pair] = strip.get(pair).x, own[2 * pair + 1] = strip.get(pair).y;
     }
   }
 

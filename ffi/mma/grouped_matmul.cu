@@ -29,7 +29,7 @@ int projections_in_result(const GroupedMatmul& matmul) {
 
 // The columns of a tile come in multiples of so many chunks.
 int chunks_at_a_time(const GroupedMatmul& matmul) {
-  return projections_in_result(matmul) * (matmul.input_scales ? kHalfChunks : 1);
+  return projections_in_result(matmul) * (matmul.weight_scales[0] ? kHalfChunks : 1);
 }
 
 int result_chunks(const GroupedMatmul& matmul) {
@@ -122,6 +122,7 @@ Problem describe(const GroupedMatmul& matmul) {
     problem.weight_scales[i] = matmul.weight_scales[i];
     problem.arrays[kOutputs + i] =
         rows_of(matmul.outputs[i], matmul.output_width, matmul.output_tokens);
+    problem.arrays[kAddends + i] = rows_of(matmul.addends[i], matmul.output_width);
     problem.arrays[kHidden + i] = rows_of(matmul.hidden[i], matmul.input_width);
     problem.arrays[kHiddenGradients + i] = rows_of(matmul.hidden_gradients[i], matmul.input_width);
   }
@@ -133,7 +134,7 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
   problem.first_group = problem.end_group;
   problem.second_member_group = problem.first_group + matmul.members[first].groups;
   int height = matmul.input_width, width = matmul.output_width;
-  if (matmul.input_scales) std::swap(height, width);
+  if (matmul.weight_scales[0]) std::swap(height, width);
   for (size_t i = 0; i < kMembersPerLaunch; ++i) {
     auto member =
         first + i < matmul.members.size() ? matmul.members[first + i] : GroupedMatmul::Member{};
@@ -153,8 +154,7 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
 }  // namespace
 
 bool takes_wgmma(const GroupedMatmul& matmul) {
-  bool has_instruction =
-      matmul.input_scales || (matmul.type != FloatType::kFloat32 && !matmul.weight_scales[0]);
+  bool has_instruction = matmul.input_scales || matmul.type != FloatType::kFloat32;
   return prepare_current_device().has_hopper_kernels && matmul.kernels == MatmulKernels::kFastest &&
          has_instruction;
 }
@@ -188,8 +188,11 @@ void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
 
   auto launch_kernel = matmul.input_scales ? launch_fp8_with_mma_sync : launch_with_mma_sync;
 #ifdef MOE_HAS_WGMMA
-  if (takes_wgmma(matmul))
-    launch_kernel = matmul.input_scales ? launch_fp8_with_wgmma : launch_with_wgmma;
+  if (takes_wgmma(matmul)) {
+    launch_kernel = matmul.input_scales       ? launch_fp8_with_wgmma
+                    : matmul.weight_scales[0] ? launch_widening_with_wgmma
+                                              : launch_with_wgmma;
+  }
 #endif
   for (size_t first = 0; first < matmul.members.size(); first += kMembersPerLaunch) {
     take_members(problem, matmul, first);

@@ -19,7 +19,7 @@ struct WarpOperands {
 // Loads 16 x 16 values as four matrices of 8 x 8. The left operand of mma.sync has those of one
 // depth together, and the right one those of the same columns.
 template <bool kIsKMajor, bool kIsLeft>
-MOE_INLINE void load_matrices(uint32_t (&to)[4], const char* chunk, int across, int depth) {
+MOE_INLINE void load_operand(uint32_t (&to)[4], const char* chunk, int across, int depth) {
   unsigned inner = lane_id() / 8 % 2, outer = lane_id() / 16;
   bool has_lines_inside = kIsKMajor == kIsLeft;
   unsigned line = lane_id() % 8 + 8 * (has_lines_inside ? inner : outer);
@@ -27,17 +27,7 @@ MOE_INLINE void load_matrices(uint32_t (&to)[4], const char* chunk, int across, 
   // Runs of 16 lines are swizzled alike, so they share the register of this lane's offset.
   uint32_t address =
       shared_address(chunk) + swizzled(line, piece) + (kIsKMajor ? across : depth) * kSwizzleBytes;
-  if constexpr (kIsKMajor) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
-  }
+  load_matrices<!kIsKMajor>(to, address);
 }
 
 #define MOE_MMA_SYNC(depth, type)                                            \
@@ -65,12 +55,12 @@ MOE_INLINE void multiply_16_bit(WarpSums& sums, const WarpOperands& operands) {
     uint32_t left[kWarpStrips][4], right[4];
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip) {
-      load_matrices<kIsLeftKMajor<kResult>, true>(left[strip], operands.left,
-                                                  operands.first_row + strip * kStripRows, depth);
+      load_operand<kIsLeftKMajor<kResult>, true>(left[strip], operands.left,
+                                                 operands.first_row + strip * kStripRows, depth);
     }
 #pragma unroll
     for (int column = 0; column < kChunks * kChunkColumns; column += 16) {
-      load_matrices<kIsRightKMajor<kResult>, false>(
+      load_operand<kIsRightKMajor<kResult>, false>(
           right, operands.right + column / kChunkColumns * kChunkBytes, column % kChunkColumns,
           depth);
 #pragma unroll

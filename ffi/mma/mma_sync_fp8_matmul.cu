@@ -45,7 +45,7 @@ MOE_INLINE void multiply_step(Fp8Sums& sums, const char* left_chunk, const char*
   uint32_t left[kPieces / 2][4];
 #pragma unroll
   for (int i = 0; i < kPieces / 2; ++i)
-    load_matrices<true, true>(left[i], left_chunk, first_row % kChunkLines, 16 * i);
+    load_operand<true, true>(left[i], left_chunk, first_row % kChunkLines, 16 * i);
 #pragma unroll
   for (int column = 0; column < kMostColumnChunks * kChunkColumns; column += 16) {
     if (column == kFp8Block && chunks == kHalfChunks) break;
@@ -53,8 +53,8 @@ MOE_INLINE void multiply_step(Fp8Sums& sums, const char* left_chunk, const char*
 #pragma unroll
     for (int i = 0; i < kPieces / 2; ++i) {
       uint32_t codes[4];
-      load_matrices<true, false>(codes, right + column / kChunkColumns * kChunkBytes,
-                                 column % kChunkColumns, 16 * i);
+      load_operand<true, false>(codes, right + column / kChunkColumns * kChunkBytes,
+                                column % kChunkColumns, 16 * i);
       multiply_codes<kWidens>(product, left[i], codes);
       multiply_codes<kWidens>(product + 4, left[i], codes + 2);
     }

@@ -13,18 +13,16 @@ constexpr int kWarpsAcross = kMostColumnChunks / kWarpChunks;
 constexpr int kWarpRows = kWarpStrips * kStripRows;
 static_assert(kSyncThreads == 32 * kWarpsAcross * kMostRowChunks * kChunkLines / kWarpRows);
 
-// Loads a step's weights from fp8 codes, and stores their values where the Copier would.
+// Loads a step's weights from fp8 codes, and stores their values as the Copier would a right
+// operand that is not K-major.
 template <class Element>
 MOE_INLINE void widen_weights(const Problem& problem, const Tile& tile, int step, char* to) {
   using F = Floats<Element, true>;
   using Codes = std::conditional_t<F::kCount == 8, uint64_t, uint32_t>;
-  Corner corner = Step<Element, MatmulResult::kOutputs>(problem, tile, step).right(0);
+  Step<Element, MatmulResult::kInputs> own(problem, tile, step);
+  Corner corner = own.codes(0);
   const Matrices& array = problem.arrays[corner.slot];
   const char* matrix = array.data + int64_t{corner.matrix} * array.height * array.width;
-  const float* scales =
-      problem.weight_scales[0] +
-      (int64_t{tile.group} * ceil_div<unsigned>(array.height, kFp8Block) + corner.row / kFp8Block) *
-          ceil_div<unsigned>(array.width, kFp8Block);
   unsigned thread = opaque(threadIdx.x), piece = thread % 8;
   constexpr int kPasses = kChunkLines * 8 / kSyncThreads;
   Codes codes[kMostColumnChunks][kPasses];
@@ -32,7 +30,7 @@ MOE_INLINE void widen_weights(const Problem& problem, const Tile& tile, int step
 #pragma unroll
   for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
     int first_column = corner.column + chunk * kChunkColumns;
-    scale[chunk] = chunk < tile.chunks ? __ldg(scales + first_column / kFp8Block) : 0;
+    scale[chunk] = chunk < tile.chunks ? own.scale_of_codes(chunk * kChunkColumns) : 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       // A chunk of float32 has two halves of 32 lines, each 32 columns wide.
@@ -75,7 +73,7 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
   // Of the two warps that share a tensor core, one copies while the other multiplies. With only two
   // stages, a late copy would not arrive in time.
   int copying_turn = warp >= 4 && problem.stages > 2;
-  int steps = tile.steps + (kWidensWeights ? 0 : adapter_steps<kResult>(problem, tile));
+  int steps = tile.steps + adapter_steps<kResult>(problem, tile);
   WarpSums sums = {};
   // The first rounds only copy.
   for (int step = 1 - problem.stages, copied_stage = 0; step < steps; ++step) {
@@ -96,7 +94,7 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
         } else {
           copier.copy_right(copied, shared_address(right), problem.gathers_right);
         }
-      } else if (kResult != MatmulResult::kWeights && !kWidensWeights && ahead < steps) {
+      } else if (kResult != MatmulResult::kWeights && ahead < steps) {
         copier.copy_adapter({problem, tile, ahead - tile.steps},
                             shared_address(chunk_in(copied_stage, 0)),
                             shared_address(chunk_in(copied_stage, problem.row_chunks)));
@@ -106,10 +104,19 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
     if (copying_turn == 0) copy_ahead();
     WarpOperands operands{chunk_in(stage, first_row / kChunkLines), first_row % kChunkLines,
                           chunk_in(stage, problem.row_chunks + first_chunk)};
-    if (step >= 0 && chunks >= 2) {
-      multiply_step<Element, kResult, 2>(sums, operands, problem.allows_tf32);
-    } else if (step >= 0 && chunks == 1) {
-      multiply_step<Element, kResult, 1>(sums, operands, problem.allows_tf32);
+    auto multiply = [&](auto like) {
+      constexpr MatmulResult kLike = decltype(like)::value;
+      if (step >= 0 && chunks >= 2) {
+        multiply_step<Element, kLike, 2>(sums, operands, problem.allows_tf32);
+      } else if (!kWidensWeights && step >= 0 && chunks == 1) {
+        multiply_step<Element, kLike, 1>(sums, operands, problem.allows_tf32);
+      }
+    };
+    if (kWidensWeights &&
+        step < tile.steps) {  // Widened weights lie as other weights do for outputs.
+      multiply(std::integral_constant<MatmulResult, MatmulResult::kOutputs>{});
+    } else {
+      multiply(std::integral_constant<MatmulResult, kResult>{});
     }
     if (copying_turn == 1) copy_ahead();
     copied_stage = stage;
@@ -142,7 +149,7 @@ void launch_with_mma_sync(Problem problem, const Launch& launch) {
   with_element(problem.type, [&](auto element) {
     using Element = decltype(element);
     auto kernel =
-        preloaded<mma_sync_matmul<Element, MatmulResult::kOutputs, true>, KernelKind::kLocal>;
+        preloaded<mma_sync_matmul<Element, MatmulResult::kInputs, true>, KernelKind::kLocal>;
     with_result(launch.result, [&](auto result) {
       if (!problem.weight_scales[0])
         kernel = preloaded<mma_sync_matmul<Element, decltype(result)::value>, KernelKind::kLocal>;

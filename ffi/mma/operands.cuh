@@ -86,6 +86,20 @@ struct Step {
       return in_weights(problem, tile.group, own.projection, depth, own.column);
     return {kOutputs + own.projection, 0, tile.group_start + depth, own.column, tile.group_end};
   }
+
+  // Where inputs are computed from fp8 weights, these two replace right(). A line of codes then
+  // runs along the tile's columns, and `across` counts from the first of those.
+  __device__ Corner codes(int across) const {
+    return in_weights(problem, tile.group, projection, depth, tile.column + across);
+  }
+
+  __device__ float scale_of_codes(int across) const {
+    int64_t blocks_down = ceil_div<unsigned>(problem.output_width, kFp8Block),
+            blocks_across = ceil_div<unsigned>(problem.input_width, kFp8Block);
+    return __ldg(problem.weight_scales[projection] +
+                 (tile.group * blocks_down + unsigned(depth) / kFp8Block) * blocks_across +
+                 unsigned(tile.column + across) / kFp8Block);
+  }
 };
 
 // A further step of a tile of outputs or inputs, which adds its adapter's product.

@@ -36,7 +36,8 @@ enum Slot : int {
   kWeights = kOutputs + kMostProjections,  // The projections of one member, and then of the next.
   kAdapters = kWeights + kMembersPerLaunch * kMostProjections,
   kNarrow = kAdapters + kMostProjections,
-  kActivated,
+  kAddends,
+  kActivated = kAddends + kMostProjections,
   kHidden,
   kHiddenGradients = kHidden + kMostProjections,
   kSlots = kHiddenGradients + kMostProjections,
@@ -141,6 +142,7 @@ struct Launch {
 // Each chooses the problem's stages by itself.
 void launch_with_wgmma(Problem problem, const Launch& launch);
 void launch_with_mma_sync(Problem problem, const Launch& launch);
+void launch_widening_with_wgmma(Problem problem, const Launch& launch);
 void launch_fp8_with_wgmma(Problem problem, const Launch& launch);
 void launch_fp8_with_mma_sync(Problem problem, const Launch& launch);
 

@@ -16,6 +16,22 @@ MOE_INLINE int column_of_pair(int pair, unsigned lane = lane_id()) {
   return pair / 2 * 8 + lane % 4 * 2;
 }
 
+// Loads four matrices of 8 x 8 16-bit values from shared memory. Each lane names one line.
+template <bool kTransposes>
+MOE_INLINE void load_matrices(uint32_t* to, uint32_t line_address) {
+  if constexpr (kTransposes) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(line_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(line_address)
+                 : "memory");
+  }
+}
+
 template <class Element>
 struct Strip {
   static constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
@@ -25,14 +41,18 @@ struct Strip {
 
   __device__ float2 get(int pair) const { return widen(pairs[pair]); }
 
-  __device__ void set(int pair, float first, float second) {
+  __device__ void set(int pair, float first, float second) { pairs[pair] = narrow(first, second); }
+
+  __device__ static Pair narrow(float first, float second) {
+    Pair pair;
     if constexpr (kIsFloat32) {
-      pairs[pair] = {first, second};
+      pair = {first, second};
     } else if constexpr (std::is_same_v<Element, __half>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[pair]) : "f"(second), "f"(first));
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[pair]) : "f"(second), "f"(first));
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     }
+    return pair;
   }
 
   __device__ static float2 widen(Pair pair) {
@@ -70,6 +90,11 @@ class StripInMemory {
       if (has(row + pair % 2 * 8, pair / 2 * 8))
         use(pair, reinterpret_cast<Pair*>(halves[pair % 2] + pair / 2 * 8));
     }
+  }
+
+  // It leaves the other pairs as they are.
+  __device__ void load(Strip<Element>& strip) const {
+    for_each_pair([&](int pair, auto* from) { strip.pairs[pair] = __ldg(from); });
   }
 
   // A strip that lies in shared memory can be stored in whole lines, 16 bytes from each lane.
@@ -124,11 +149,8 @@ struct StripMemory {
 
   __device__ void load_hidden(Corner corner, int projections, Strip<Element> (&strips)[2]) const {
 #pragma unroll
-    for (int i = 0; i < projections; ++i, ++corner.slot) {
-      StripInMemory<Element>(problem, corner).for_each_pair([&](int pair, auto* from) {
-        strips[i].pairs[pair] = __ldg(from);
-      });
-    }
+    for (int i = 0; i < projections; ++i, ++corner.slot)
+      StripInMemory<Element>(problem, corner).load(strips[i]);
   }
 };
 

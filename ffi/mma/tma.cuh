@@ -46,11 +46,14 @@ class TensorMaps {
   TensorMaps(const Problem& problem, MatmulResult result) {
     for (int slot = 0; slot < kSlots; ++slot) {
       bool is_result = is_stored(slot, result);
-      if (!problem.arrays[slot].data || (slot == kOutputs && problem.type == FloatType::kFloat32))
-        continue;
+      bool are_codes = holds_weights(slot) ? slot < kAdapters && problem.weight_scales[0]
+                                           : slot == kInputs && problem.input_scales;
+      // Threads move float32 by themselves. An activation beside it is codes.
+      bool is_float32 = problem.type == FloatType::kFloat32 && !are_codes && slot != kActivated;
+      if (!problem.arrays[slot].data || is_float32) continue;
       maps_[slot] = describe_to_tma(problem.arrays[slot], holds_weights(slot),
                                     is_result ? kStripRows : kChunkLines,
-                                    /*value_bytes=*/problem.input_scales && !is_result ? 1 : 2);
+                                    /*value_bytes=*/are_codes ? 1 : 2);
     }
   }
 

@@ -63,6 +63,24 @@ MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   }
 }
 
+// The same for 128 columns, whose operand is K-major. Each warp holds 16 rows of `left`, as it
+// would for mma.sync, and must leave those registers alone until the instruction has ended.
+template <class Element>
+MOE_INLINE void wgmma_from_registers(float* sums, const uint32_t (&left)[4], uint64_t right) {
+  // clang-format off
+#define MOE_WGMMA_FROM_REGISTERS(type)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                        \
+               " {" MOE_UP_TO_60 "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"     \
+               : MOE_SUMS_32(0), MOE_SUMS_32(32)                                                   \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
+  // clang-format on
+  if constexpr (std::is_same_v<Element, __half>) {
+    MOE_WGMMA_FROM_REGISTERS("f16");
+  } else {
+    MOE_WGMMA_FROM_REGISTERS("bf16");
+  }
+}
+
 // Starts `sums = left @ right` over a whole step of codes, for 64 rows and 16, 64 or 128 columns.
 // Both operands are the addresses of K-major chunks.
 template <int kColumns>

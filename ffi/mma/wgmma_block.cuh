@@ -12,8 +12,9 @@
 namespace moe::mma {
 
 // A tile's stages are its steps, its adapter's, and then the epilogue's hidden values for each
-// chunk of columns. A tile with no steps has one stage with nothing in it.
-template <class Element, MatmulResult kResult>
+// chunk of columns. A tile with no steps has one stage with nothing in it. If the consumers
+// widen fp8 weights, a step has one chunk of codes for each half of the columns.
+template <class Element, MatmulResult kResult, bool kWidensWeights>
 class Producer {
  public:
   __device__ Producer(const Problem& problem, const TensorMaps& maps, Shared& shared)
@@ -90,7 +91,7 @@ class Producer {
   __device__ void load_steps(const Tile& tile) {
     constexpr bool kGathers = kGathersLeft || kGathersRight;
     bool loads_left = !kGathersLeft && warp_ < tile.row_chunks();
-    bool loads_right = !kGathersRight && warp_ < tile.chunks;
+    bool loads_right = !kGathersRight && warp_ * (kWidensWeights ? kHalfChunks : 1) < tile.chunks;
     bool loads_last = kHasRelay && warp_ == 2 && tile.chunks == 4;  // In place of the relay's warp.
     OwnCopier copier(problem_, tile, next_tokens_);
     constexpr bool kHasCopies = kGathers || kIsFp8<Element>;
@@ -109,8 +110,9 @@ class Producer {
         if (kGathers) copier.begin(number);
         ring_.wait_until_empty();
         if (loads_right) {
-          maps_.load<kResult != MatmulResult::kWeights>(right + warp_ * kChunkBytes,
-                                                        step.right(warp_), ring_.is_full());
+          maps_.load<kResult != MatmulResult::kWeights>(
+              right + warp_ * kChunkBytes,
+              kWidensWeights ? step.codes(warp_ * kFp8Block) : step.right(warp_), ring_.is_full());
         }
         if (loads_last) maps_.load<true>(right + 3 * kChunkBytes, step.right(3), ring_.is_full());
         if (loads_left)
@@ -184,7 +186,7 @@ class Producer {
   int warp_ = __shfl_sync(kAllLanes, warp_id() - kConsumerWarps, 0);
 };
 
-template <class Element, MatmulResult kResult, class Consumer>
+template <class Element, MatmulResult kResult, class Consumer, bool kWidensWeights = false>
 MOE_INLINE void run_block(const Problem& problem, const TensorMaps& maps) {
   extern __shared__ __align__(1024) char wgmma_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(wgmma_memory);
@@ -204,7 +206,7 @@ MOE_INLINE void run_block(const Problem& problem, const TensorMaps& maps) {
   __syncthreads();
   if (__shfl_sync(kAllLanes, warp_id(), 0) >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    Producer<Element, kResult>(problem, maps, shared).run();
+    Producer<Element, kResult, kWidensWeights>(problem, maps, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     Consumer(problem, maps, shared).run();

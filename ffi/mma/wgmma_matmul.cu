@@ -58,14 +58,9 @@ class Consumer {
     for (int projection = 0; projection < projections; ++projection) {
       char* strip =
           ring_.chunk(row_chunk() * kMostProjections + projection) + warp_ % 4 * kStagingBytes;
-      uint32_t* pairs = strips[projection].pairs;
 #pragma unroll
-      for (int i = 0; i < kStripPairs; i += 4) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
-                     : "r"(matrix_address(strip, i))
-                     : "memory");
-      }
+      for (int i = 0; i < kStripPairs; i += 4)
+        load_matrices<false>(strips[projection].pairs + i, matrix_address(strip, i));
     }
     // TMA's next write to the stage must not overtake these reads.
     ptx::fence_proxy_async(ptx::space_shared);

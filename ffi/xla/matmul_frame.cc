@@ -26,7 +26,7 @@ mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes
   auto blocks = [](int width) { return ceil_div(width, kFp8Block); };
   int height = dimension(buffers.at(Role::kWeights), 1),
       width = dimension(buffers.at(Role::kWeights), 2);
-  bool is_transposed = buffers.count(Role::kInputScales);
+  bool is_transposed = buffers.count(Role::kWeightScales);
   int input_width = matmul.input_width = is_transposed ? width : height;
   int output_width = matmul.output_width = is_transposed ? height : width;
   // The weights come as all members of one projection, and then those of the next.
@@ -76,6 +76,7 @@ mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes
     matmul.weight_scales[i] = buffers.data<float>(Role::kWeightScales, i, ffi::F32,
                                                   {groups, blocks(height), blocks(width)});
     matmul.biases[i] = buffers.data(Role::kBiases, i, type, {groups, output_width});
+    matmul.addends[i] = buffers.data(Role::kAddends, i, type, {rows, output_width});
     matmul.hidden[i] = buffers.data(Role::kHidden, i, type, {rows, input_width});
     matmul.hidden_gradients[i] = buffers.data(Role::kHiddenGradients, i, type, {rows, input_width});
   }
@@ -87,19 +88,19 @@ bool has_fitting_arrays(const MatmulBuffers& buffers, const mma::GroupedMatmul& 
   using Role = MatmulRole;
   auto has = [&](Role role, int count) { return buffers.count(role) == size_t(count); };
   int projections = matmul.projections, activated = matmul.activation.projections();
-  if (matmul.weight_scales[0] || matmul.input_scales || matmul.activated_scales) {
-    bool fits_result =
-        activated ? matmul.input_scales && matmul.activated_scales && has(Role::kOutputs, 0)
-                  : projections == 1 && !matmul.activated_scales;
-    if (!fits_result || matmul.result != MatmulResult::kOutputs ||
-        !has(Role::kWeightScales, projections))
-      return false;
-  }
-  int adapters = !matmul.narrow ? 0 : matmul.result == MatmulResult::kOutputs ? projections : 1;
-  bool takes_adapters = matmul.result != MatmulResult::kWeights && !matmul.weight_scales[0];
+  bool is_fp8 = matmul.weight_scales[0], gives_outputs = matmul.result == MatmulResult::kOutputs;
+  bool multiplies_codes = is_fp8 && gives_outputs;
+  if (!has(Role::kWeightScales, is_fp8 * projections) ||
+      !has(Role::kInputScales, multiplies_codes) ||
+      !has(Role::kActivatedScales, is_fp8 && activated) ||
+      !(has(Role::kAddends, 0) || (multiplies_codes && has(Role::kAddends, projections))) ||
+      (is_fp8 && !gives_outputs && (activated || matmul.result == MatmulResult::kWeights)))
+    return false;
+  int adapters = !matmul.narrow ? 0 : gives_outputs ? projections : 1;
+  bool takes_adapters = matmul.result != MatmulResult::kWeights && !multiplies_codes;
   if (!has(Role::kAdapters, adapters) || (adapters && !takes_adapters)) return false;
   if (matmul.output_tokens && (matmul.input_tokens || projections > 1)) return false;
-  if (matmul.result == MatmulResult::kOutputs) {
+  if (gives_outputs) {
     return !matmul.output_tokens && (has(Role::kBiases, 0) || has(Role::kBiases, projections)) &&
            (has(Role::kOutputs, projections) || (activated && has(Role::kOutputs, 0))) &&
            (!activated || (activated == projections && matmul.activated));

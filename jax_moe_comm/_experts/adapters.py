@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_moe_comm._experts.steps import Adapter, Members, Sorted, Steps
+from jax_moe_comm._experts.steps import Adapter, Matrix, Sorted, Steps
 from jax_moe_comm._parts.lora import A, B
 
 Array = jax.Array
@@ -39,6 +39,7 @@ def narrow_rows(
     """By the name "up", whose inputs are the tokens, or "down". Without adapters it is empty."""
     if name + A not in arrays:
         return {}
+    inputs = steps.as_inputs(inputs) if name == "up" else inputs  # An activation has been already.
     return {name: steps.project(rows, inputs, [arrays[name + A]], [], gathered=name == "up")}
 
 
@@ -57,6 +58,6 @@ def backwards(
     """For the gradient of the named projections' inputs. The cotangent of "down" is by token."""
     if names[-1] + A not in arrays:
         return None
-    matrices: list[Members] = [[arrays[name + B]] for name in names]
+    matrices: list[Matrix] = [[arrays[name + B]] for name in names]
     narrow = steps.inputs_gradient(rows, cotangents, matrices, gathered="down" in names)
     return Adapter(narrow, [arrays[names[-1] + A]])

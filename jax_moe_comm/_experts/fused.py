@@ -15,7 +15,7 @@ from jax_moe_comm._base.constants import FusedExchange
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.kernels import Kernels
-from jax_moe_comm._experts.steps import Adapter, Matrices, Members, Sorted, Tree
+from jax_moe_comm._experts.steps import Adapter, Matrices, Matrix, Sorted, Tree, output_width
 from jax_moe_comm._matmul.product import Kind
 from jax_moe_comm._plan import Team
 from jax_moe_comm._transports.cuda import fused
@@ -86,12 +86,12 @@ class Fused(Kernels):
         self,
         rows: Sorted,
         inputs: Array,
-        matrix: Members,
+        matrix: Matrix,
         biases: list[Array],
         weights: Array,
         adapter: Adapter | None,
     ) -> Array:
-        total = self.sum_and_send_back(rows, self._rows_like(matrix[0].shape[2]), weights)
+        total = self.sum_and_send_back(rows, self._rows_like(output_width(matrix)), weights)
         self.project(rows, inputs, matrix, biases, adapter=adapter)
         return total
 
@@ -122,7 +122,7 @@ class Fused(Kernels):
         self,
         result: Kind,
         rows: Sorted,
-        weights: Sequence[Sequence[Any]],
+        weights: Sequence[Any],
         operands: Mapping[Role, Sequence[Array]],
         likes: Mapping[Role, Sequence[Like]],
         **options: Any,

@@ -11,10 +11,15 @@ from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS, PassRole
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.steps import (
     Adapter,
+    Codes,
+    Matrix,
     Members,
     Settings,
     Sorted,
     Steps,
+    input_width,
+    members_of,
+    output_width,
     sorted_like,
     weights_like,
 )
@@ -60,12 +65,12 @@ class Kernels(Steps):
         self,
         rows: Sorted,
         x: Array,
-        weights: list[Members],
+        weights: list[Matrix],
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array]]:
-        like = self._rows_like(weights[0][0].shape[2])
+        like = self._rows_like(output_width(weights[0]))
         operands = {Role.INPUTS: [x], Role.INPUT_TOKENS: [rows.row_tokens], Role.BIASES: biases}
         operands |= _adapter_roles(adapter)
         likes = {Role.ACTIVATED: [like], Role.OUTPUTS: [like] * len(weights) * keeps_hidden}
@@ -77,7 +82,7 @@ class Kernels(Steps):
         self,
         rows: Sorted,
         inputs: Array,
-        weights: Members,
+        weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
         adapter: Adapter | None = None,
@@ -85,7 +90,7 @@ class Kernels(Steps):
         tokens = [rows.row_tokens] * gathered
         operands = {Role.INPUTS: [inputs], Role.INPUT_TOKENS: tokens, Role.BIASES: biases}
         operands |= _adapter_roles(adapter)
-        likes = {Role.OUTPUTS: [self._rows_like(weights[0].shape[2])]}
+        likes = {Role.OUTPUTS: [self._rows_like(output_width(weights))]}
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
 
     def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
@@ -98,12 +103,12 @@ class Kernels(Steps):
         self,
         rows: Sorted,
         dy: Array,
-        down: Members,
+        down: Matrix,
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array], Array]:
-        width = down[0].shape[1]
+        width = input_width(down)
         operands = {
             Role.OUTPUTS: [dy],
             Role.OUTPUT_TOKENS: [rows.row_tokens],
@@ -125,11 +130,11 @@ class Kernels(Steps):
         self,
         rows: Sorted,
         outputs: list[Array],
-        weights: list[Members],
+        weights: list[Matrix],
         gathered: bool = False,
         adapter: Adapter | None = None,
     ) -> Array:
-        likes = {Role.INPUTS: [self._rows_like(weights[0][0].shape[1])]}
+        likes = {Role.INPUTS: [self._rows_like(input_width(weights[0]))]}
         operands = {Role.OUTPUTS: outputs, Role.OUTPUT_TOKENS: [rows.row_tokens] * gathered}
         operands |= _adapter_roles(adapter)
         return self._matmul("inputs", rows, weights, operands, likes)[Role.INPUTS][0]
@@ -159,15 +164,20 @@ class Kernels(Steps):
         self,
         result: Kind,
         rows: Sorted,
-        weights: Sequence[Sequence[Any]],
+        weights: Sequence[Any],
         operands: Mapping[Role, Sequence[Array]],
         likes: Mapping[Role, Sequence[Like]],
         **options: Any,
     ) -> dict[Role, list[Array]]:
         """`weights` join the operands, or are the shapes of the result."""
-        flat = {Role.WEIGHTS: jax.tree.leaves(weights)}
+        flat: dict[Role, Any] = {
+            Role.WEIGHTS: [member for matrix in weights for member in members_of(matrix)]
+        }
+        if isinstance(weights[0], Codes):
+            flat[Role.WEIGHT_SCALES] = [matrix.scales for matrix in weights]
         return cuda.grouped_matmul(
             self.settings.product(result, weights),
+            self.settings.dtype,
             rows.group_sizes,
             operands if result == "weights" else {**operands, **flat},
             flat if result == "weights" else likes,

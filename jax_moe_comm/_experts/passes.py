@@ -6,11 +6,12 @@ comes from s * g, and that of `down` from s * a. So neither a nor the experts' o
 method is SonicMoE's.
 
 `arrays` holds the tokens as "x", their `[U, k]` factors as "weights", and the experts' arrays by
-name. A matrix is a list of members, and a bias or an adapter has a row for each slot. With a
-`Crossing`, "x" has the rank's own T tokens and a matrix only its own experts. The passes then
+name. A matrix is a list of members, and scales, a bias or an adapter have a row for each slot. With
+a `Crossing`, "x" has the rank's own T tokens and a matrix only its own experts. The passes then
 exchange the rest.
 """
 
+import dataclasses
 import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -22,14 +23,15 @@ from jax.interpreters import ad
 
 from jax_moe_comm._base.constants import INNER_WIDTH_THAT_HIDES_SUMS
 from jax_moe_comm._base.sharding import vary_alike, with_explicit_spec
-from jax_moe_comm._experts import adapters, regroup, unfused
+from jax_moe_comm._experts import adapters, regroup
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.primitive import run
-from jax_moe_comm._experts.steps import Settings, Sorted, Steps, sorted_like
+from jax_moe_comm._experts.steps import Codes, Settings, Sorted, Steps, output_width, sorted_like
+from jax_moe_comm._matmul import fp8
 from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
 from jax_moe_comm._parts.lora import A, B, has_adapters
-from jax_moe_comm._parts.quantization import is_quantized
+from jax_moe_comm._parts.quantization import SCALES, is_quantized
 
 Array = jax.Array
 Arrays = dict[str, Any]
@@ -45,7 +47,9 @@ def run_experts(
     rows = run(_sort, settings, ids, like=sorted_like(settings, ids))
     rows = name_route(rows._replace(crossing=crossing))
     if is_quantized(arrays):
-        return unfused.weighted_sums(settings, rows, arrays), rows.group_sizes
+        settings = dataclasses.replace(settings, is_fp8=True)
+        for name in (*settings.kind._inputs, "down"):
+            arrays[name] = Codes(arrays[name], arrays.pop(name + SCALES))
     arrays = adapters.joined(settings.kind._inputs, arrays)
     return _weighted_sums(settings, rows, arrays), rows.group_sizes
 
@@ -70,12 +74,14 @@ def _weighted_sums(settings: Settings, rows: Sorted, arrays: Arrays) -> Array:
 @functools.partial(_weighted_sums.defjvp, symbolic_zeros=True)
 def _with_tangent(settings: Settings, primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows, arrays = primals
-    y, kept, arrived = _forward(settings, rows, arrays, keeps_hidden=True)
     changes = {
         name: jax.tree.map(_instantiated, change, arrays[name])
         for name, change in tangents[1].items()
         if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(change))
     }
+    if any(isinstance(change, Codes) for change in changes.values()):
+        raise TypeError(fp8.NO_GRADIENT)
+    y, kept, arrived = _forward(settings, rows, arrays, keeps_hidden=True)
     operands = rows, arrays | name_rows(arrived), name_hidden(kept), changes
     return y, run(_tangent, settings, *operands, like=y, transpose=_transpose_tangent)
 
@@ -91,7 +97,7 @@ def _forward(
 
     It is two passes, so that `jax.checkpoint` can repeat the first alone.
     """
-    inner = jax.ShapeDtypeStruct((settings.rows, arrays["up"][0].shape[2]), settings.dtype)
+    inner = jax.ShapeDtypeStruct((settings.rows, output_width(arrays["up"])), settings.dtype)
     later = _some(arrays, "weights", "down", "down_bias", "down" + B)
     earlier = {name: arrays[name] for name in arrays if name not in later}
     fetched: Arrays = {}
@@ -109,7 +115,8 @@ def _forward(
     activated, kept, fetched = run(
         _up, settings, rows, earlier, like=like, keeps_hidden=keeps_hidden
     )
-    later["down"] = [*later["down"], *fetched.pop("down", ())]
+    if rows.crossing:
+        later["down"] = [*later["down"], *fetched.pop("down")]
     y = run(_down, settings, rows, activated, _some(kept.narrow, "down"), later, like=arrays["x"])
     return y, kept, fetched
 
@@ -260,7 +267,7 @@ def _backward(
     gradients |= of_inputs("_bias", jnp.ones((settings.rows, 1), settings.dtype), slots, None)
     add("down_bias", row_weights[:, None].astype(settings.dtype), dy, "outputs")
     if up_adapter and down_adapter:
-        add("up" + A, arrays["x"], up_adapter.narrow, "inputs")
+        add("up" + A, steps.as_inputs(arrays["x"]), up_adapter.narrow, "inputs")
         gradients |= of_inputs(B, kept.narrow["up"], slots, None)
         add("down" + A, weighted, down_adapter.narrow, None)
         scaled = row_weights[:, None] * kept.narrow["down"].astype(row_weights.dtype)

@@ -2,6 +2,8 @@
 forward-mode and higher derivatives. Their unused rows are always zero."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,17 @@ from jax import lax
 from jax_moe_comm._base.indexing import count, exclusive_sum, pick_rows, positions_in_buckets, put
 from jax_moe_comm._base.sharding import vary_alike
 from jax_moe_comm._experts import regroup
-from jax_moe_comm._experts.steps import Adapter, Members, Settings, Sorted, Steps, weights_like
+from jax_moe_comm._experts.steps import (
+    Adapter,
+    Codes,
+    Matrix,
+    Members,
+    Settings,
+    Sorted,
+    Steps,
+    weights_like,
+)
+from jax_moe_comm._matmul import fp8
 from jax_moe_comm._matmul.groups import group_bounds, row_biases, zero_unused
 from jax_moe_comm._matmul.primitive import compute
 from jax_moe_comm._matmul.product import Kind, Product
@@ -33,11 +45,14 @@ class Portable(Steps):
         starts, ends = group_bounds(sizes, height)
         return Sorted(ends - starts, rows, choices, choices // ids.shape[1])
 
+    def as_inputs(self, values: Array) -> Array:
+        return fp8.as_quantized(values).astype(values.dtype) if self.settings.is_fp8 else values
+
     def activate(
         self,
         rows: Sorted,
         x: Array,
-        weights: list[Members],
+        weights: list[Matrix],
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
@@ -46,13 +61,13 @@ class Portable(Steps):
         return self.activation(rows, hidden), hidden if keeps_hidden else []
 
     def activation(self, rows: Sorted, hidden: list[Array]) -> Array:
-        return self._wide_activation(rows, hidden).astype(self.settings.dtype)
+        return self.as_inputs(_wide_activation(self, rows, hidden)).astype(self.settings.dtype)
 
     def project(
         self,
         rows: Sorted,
         inputs: Array,
-        weights: Members,
+        weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
         adapter: Adapter | None = None,
@@ -70,30 +85,31 @@ class Portable(Steps):
         self,
         rows: Sorted,
         dy: Array,
-        down: Members,
+        down: Matrix,
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array], Array]:
-        activated, pull_back = jax.vjp(lambda hidden: self._wide_activation(rows, hidden), hidden)
-        gradient = self.inputs_gradient(rows, [dy], [down], gathered=True, adapter=adapter)
-        gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
-        (d_hidden,) = pull_back(factors * gradient)
-        return (factors * activated).astype(dy.dtype), d_hidden, (gradient * activated).sum(1)
+        return differentiate(self, rows, dy, down, hidden, row_weights, adapter)
 
     def inputs_gradient(
         self,
         rows: Sorted,
         outputs: list[Array],
-        weights: list[Members],
+        weights: list[Matrix],
         gathered: bool = False,
         adapter: Adapter | None = None,
     ) -> Array:
         outputs = [regroup.tokens_to_rows(rows, each) if gathered else each for each in outputs]
-        product = self.settings.product("inputs", weights)
-        (total,) = _compute(
-            product, rows, {"weights": jax.tree.leaves(weights), "outputs": outputs}
-        )
+        if codes := _codes_among(weights):
+            terms = (
+                fp8.multiply_transposed(each, *matrix, rows.group_sizes)
+                for each, matrix in zip(outputs, codes, strict=True)
+            )
+            total = functools.reduce(lax.add, terms).astype(self.settings.dtype)
+        else:
+            arrays: dict[Kind, Any] = {"weights": jax.tree.leaves(weights), "outputs": outputs}
+            (total,) = _compute(self.settings.product("inputs", weights), rows, arrays)
         if adapter:
             total += self.inputs_gradient(rows, [adapter.narrow], [adapter.matrices])
         return total
@@ -116,12 +132,16 @@ class Portable(Steps):
         self,
         rows: Sorted,
         inputs: Array,
-        weights: list[Members],
+        weights: list[Matrix],
         biases: list[Array],
         adapter: Adapter | None = None,
     ) -> list[Array]:
-        product = self.settings.product("outputs", weights)
-        results = _compute(product, rows, {"inputs": [inputs], "weights": jax.tree.leaves(weights)})
+        if codes := _codes_among(weights):
+            values, dtype = fp8.as_quantized(inputs), self.settings.dtype
+            results = [fp8.multiply(values, *matrix, rows.group_sizes, dtype) for matrix in codes]
+        else:
+            arrays: dict[Kind, Any] = {"inputs": [inputs], "weights": jax.tree.leaves(weights)}
+            results = _compute(self.settings.product("outputs", weights), rows, arrays)
         if adapter:
             terms = self.projections(
                 rows, adapter.narrow, [[each] for each in adapter.matrices], []
@@ -131,10 +151,33 @@ class Portable(Steps):
             results[i] += row_biases(bias, rows.group_sizes, self.settings.rows)
         return results
 
-    def _wide_activation(self, rows: Sorted, hidden: list[Array]) -> Array:
-        # `hidden` may come from a kernel, which leaves its unused rows unwritten.
-        wide = (zero_unused(h, rows.group_sizes).astype(sum_dtype(h.dtype)) for h in hidden)
-        return self.settings.kind._activate(*wide)
+
+def differentiate(
+    steps: Steps,
+    rows: Sorted,
+    dy: Array,
+    down: Matrix,
+    hidden: list[Array],
+    row_weights: Array,
+    adapter: Adapter | None,
+) -> tuple[Array, list[Array], Array]:
+    """`Steps.differentiate`, as JAX around another step."""
+    activated, pull_back = jax.vjp(functools.partial(_wide_activation, steps, rows), hidden)
+    activated = steps.as_inputs(activated)
+    gradient = steps.inputs_gradient(rows, [dy], [down], gathered=True, adapter=adapter)
+    gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
+    (d_hidden,) = pull_back(factors * gradient)
+    return (factors * activated).astype(dy.dtype), d_hidden, (gradient * activated).sum(1)
+
+
+def _wide_activation(steps: Steps, rows: Sorted, hidden: list[Array]) -> Array:
+    # `hidden` may come from a kernel, which leaves its unused rows unwritten.
+    wide = (zero_unused(h, rows.group_sizes).astype(sum_dtype(h.dtype)) for h in hidden)
+    return steps.settings.kind._activate(*wide)
+
+
+def _codes_among(weights: list[Matrix]) -> list[Codes]:
+    return [matrix for matrix in weights if isinstance(matrix, Codes)]
 
 
 def _compute(product: Product, rows: Sorted, arrays: dict[Kind, list[Array]]) -> list[Array]:

@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_moe_comm._base.sharding import vary_alike
+from jax_moe_comm._experts.fp8_kernels import Fp8Kernels
 from jax_moe_comm._experts.fused import Fused
 from jax_moe_comm._experts.kernels import Kernels
 from jax_moe_comm._experts.portable import Portable
@@ -101,7 +102,8 @@ def _lower(platform: str | None, context: Any, *operands: Any, run: Pass) -> Any
         and settings.dtype in cuda.DTYPES
         and takes_kernels(platform, context, settings.is_beside_kernels)
     )
-    steps = Portable if not has_kernels else Fused if settings.path else Kernels
+    on_kernels = Fused if settings.path else Fp8Kernels if settings.is_fp8 else Kernels
+    steps = on_kernels if has_kernels else Portable
 
     def lowered(*leaves: Array) -> list[Array]:
         # What an exchange returns varies, so all that it may meet must vary too.

@@ -24,6 +24,28 @@ Matrices = Mapping[str, Members]
 Tree = TypeVar("Tree")
 
 
+class Codes(NamedTuple):
+    """A matrix in fp8 for each slot, as `_matmul/fp8.py` takes them. It never has a `Crossing`."""
+
+    members: Members
+    scales: Array
+
+
+Matrix = Members | Codes
+
+
+def members_of(matrix: Matrix) -> Members:
+    return matrix.members if isinstance(matrix, Codes) else matrix
+
+
+def input_width(matrix: Matrix) -> int:
+    return members_of(matrix)[0].shape[2 if isinstance(matrix, Codes) else 1]
+
+
+def output_width(matrix: Matrix) -> int:
+    return members_of(matrix)[0].shape[1 if isinstance(matrix, Codes) else 2]
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Everything that is static. `precision` and the next two are as in `Product`."""
@@ -37,20 +59,20 @@ class Settings:
     shared_sms: int
     expected_rows: int
     path: Path | None = None  # That of the `Crossing`, if there is one.
+    is_fp8: bool = False  # Whether the experts' matrices are `Codes`.
 
     @property
     def slots(self) -> int:
         return sum(self.members)
 
-    def product(self, result: Kind, weights: Sequence[Sequence[Any]]) -> Product:
-        """For the members of each projection, or anything that has their shapes."""
-        _, input_width, output_width = weights[0][0].shape
+    def product(self, result: Kind, weights: Sequence[Any]) -> Product:
+        """For the `Matrix` of each projection, or anything that has their shapes."""
         return Product(
             result,
             self.rows,
-            input_width,
-            output_width,
-            tuple(member.shape[0] for member in weights[0]),
+            input_width(weights[0]),
+            output_width(weights[0]),
+            tuple(member.shape[0] for member in members_of(weights[0])),
             self.precision,
             self.shared_sms,
             len(weights),
@@ -87,22 +109,29 @@ class Steps(Protocol):
     def sort(self, ids: Array) -> Sorted:
         """An id that is no slot's gets no row."""
 
+    def as_inputs(self, values: Array) -> Array:
+        """What the experts make of a matrix's inputs, which those in fp8 round to codes."""
+        return values
+
     def activate(
         self,
         rows: Sorted,
         x: Array,
-        weights: list[Members],
+        weights: list[Matrix],
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
     ) -> tuple[Array, list[Array]]:
-        """The activation of the gathered `x`'s projections, and those if it `keeps_hidden`."""
+        """The activation of the gathered `x`'s projections, and those if it `keeps_hidden`.
+
+        Here and in `differentiate`, the activation has been through `as_inputs`.
+        """
 
     def project(
         self,
         rows: Sorted,
         inputs: Array,
-        weights: Members,
+        weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
         adapter: Adapter | None = None,
@@ -116,7 +145,7 @@ class Steps(Protocol):
         self,
         rows: Sorted,
         dy: Array,
-        down: Members,
+        down: Matrix,
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
@@ -130,7 +159,7 @@ class Steps(Protocol):
         self,
         rows: Sorted,
         outputs: list[Array],
-        weights: list[Members],
+        weights: list[Matrix],
         gathered: bool = False,
         adapter: Adapter | None = None,
     ) -> Array:
@@ -185,7 +214,7 @@ class Steps(Protocol):
         self,
         rows: Sorted,
         inputs: Array,
-        matrix: Members,
+        matrix: Matrix,
         biases: list[Array],
         weights: Array,
         adapter: Adapter | None,

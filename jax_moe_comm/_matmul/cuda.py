@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_moe_comm._base import constants
 from jax_moe_comm._base.constants import (
+    FP8_WIDTH_MULTIPLE,
     MATMUL_WIDTH_MULTIPLE,
     ActivationKind,
     MatmulKernels,
@@ -34,7 +35,7 @@ DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
 KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
 _TF32_PRECISIONS = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"
 # The dimensions that are widths, for the arrays that have any.
-_WIDTHS = {Role.WEIGHTS: 2, Role.ADAPTERS: 2, Role.NARROW: 1} | dict.fromkeys(
+_WIDTHS = {Role.WEIGHTS: 2, Role.ADAPTERS: 2, Role.NARROW: 1, Role.ADDENDS: 1} | dict.fromkeys(
     (Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.ACTIVATED, Role.HIDDEN, Role.HIDDEN_GRADIENTS), 1
 )
 _FLOPS_PER_NS = 600_000
@@ -79,12 +80,13 @@ class Kernels:
         wide = dtype if dtype in DTYPES else jnp.float32
         operands = jax.tree.map(lambda array: array.astype(wide), operands)
         likes = {role: [Like(shape, wide) for shape in shapes]}
-        results = grouped_matmul(product, sizes, operands, likes, projections=projections)
+        results = grouped_matmul(product, wide, sizes, operands, likes, projections=projections)
         return [result.astype(dtype) for result in results[role]]
 
 
 def grouped_matmul(
     product: Product,
+    dtype: Any,
     sizes: Array,
     operands: Mapping[Role, Sequence[Array]],
     results: Mapping[Role, Sequence[Like]],
@@ -100,7 +102,7 @@ def grouped_matmul(
     `launch(operands, results, **attributes)` may make it a part of another custom call.
     """
     expected_rows = product.expected_rows or product.rows
-    dtype = jax.tree.leaves(list(results.values()))[0].dtype
+    multiple = FP8_WIDTH_MULTIPLE if Role.WEIGHT_SCALES in operands else MATMUL_WIDTH_MULTIPLE
     attributes = matmul_attributes(
         product, dtype, projections, activation, zeroes_unused_rows, zeroes_empty_spares
     )
@@ -118,8 +120,11 @@ def grouped_matmul(
         places=np.arange(len(given) + len(wanted), dtype=np.int32),
     )
     arrays = launch(
-        [padded(array, _WIDTHS.get(role, 0)) for role, array in given],
-        [Like(padded_shape(like.shape, _WIDTHS.get(role, 0)), like.dtype) for role, like in wanted],
+        [padded(array, _WIDTHS.get(role, 0), multiple) for role, array in given],
+        [
+            Like(padded_shape(like.shape, _WIDTHS.get(role, 0), multiple), like.dtype)
+            for role, like in wanted
+        ],
         roles=np.array([role for role, _ in (*given, *wanted)], np.int32),
         matmul=attributes,
     )

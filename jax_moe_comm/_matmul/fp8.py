@@ -20,7 +20,7 @@ from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._base.sharding import vary_alike
 from jax_moe_comm._matmul import cuda
 from jax_moe_comm._matmul.primitive import lower_on_each_device, register_rules
-from jax_moe_comm._matmul.product import Product
+from jax_moe_comm._matmul.product import Kind, Product
 from jax_moe_comm._matmul.selection import takes_kernels
 from jax_moe_comm._matmul.tile_loop import TileLoop
 from jax_moe_comm._ops.primitive import is_zero, typed_like
@@ -28,6 +28,8 @@ from jax_moe_comm._transports.xla.codec import Codec
 
 Array = jax.Array
 Like = jax.ShapeDtypeStruct
+
+NO_GRADIENT = "fp8 weights and their scales have no gradient: keep them in the state"
 
 fp8_matmul_p = Primitive("moe_fp8_matmul")
 fp8_matmul_p.multiple_results = True
@@ -53,10 +55,38 @@ def multiply(
 
     Each row must be one of `as_quantized`, or a multiple of one.
     """
+    return _bind("outputs", rows, members, scales, sizes, dtype)
+
+
+def multiply_transposed(
+    cotangent: Array, members: Sequence[Array], scales: Array, sizes: Array
+) -> Array:
+    """The float32 gradient of the rows of `multiply`."""
+    return _bind("inputs", cotangent, members, scales, sizes, cotangent.dtype)
+
+
+def _bind(
+    result: Kind, rows: Array, members: Sequence[Array], scales: Array, sizes: Array, dtype: Any
+) -> Array:
     outputs, inputs = members[0].shape[1:]
-    product = Product("outputs", len(rows), inputs, outputs, tuple(map(len, members)), "highest", 0)
+    product = Product(result, len(rows), inputs, outputs, tuple(map(len, members)), "highest", 0)
     operands = vary_alike((sizes, rows, scales, *members), ())
-    return fp8_matmul_p.bind(*operands, product=product, dtype=jnp.dtype(dtype), has_codes=True)[0]
+    params = {"product": product, "dtype": jnp.dtype(dtype), "has_codes": result == "outputs"}
+    return fp8_matmul_p.bind(*operands, **params)[0]
+
+
+def quantize_on_kernels(rows: Array) -> tuple[Array, Array]:
+    """The codes and the scales that the rows have on the fp8 wire."""
+    wide = cuda.padded(rows, 1, FP8_WIDTH_MULTIPLE)
+    likes = cuda.quantized_like(wide)
+    table = {PassRole.TOKENS: wide, PassRole.CODES: likes[0], PassRole.SCALES: likes[1]}
+    codes, scales = cuda.call_with_roles("quantize", table)(likes)
+    return codes[:, : rows.shape[1]], scales
+
+
+def values_of(codes: Array, scales: Array) -> Array:
+    """Quantised rows in float32."""
+    return codes.astype(jnp.float32) * scales.repeat(FP8_BLOCK, 1)[:, : codes.shape[1]]
 
 
 def quantize_matrix(matrix: Array) -> tuple[Array, Array]:
@@ -101,7 +131,7 @@ def _abstract_eval(
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     if not all(map(is_zero, tangents[2:])):
-        raise TypeError("fp8 weights and their scales have no gradient: keep them in the state")
+        raise TypeError(NO_GRADIENT)
     changes = fp8_matmul_p.bind(
         primals[0], tangents[1], *primals[2:], **params | {"has_codes": False}
     )
@@ -130,23 +160,16 @@ def _on_kernels(
 ) -> Array:
     if product.result == "outputs" and not has_codes:  # Only forward mode needs this copy.
         scales, members = scales.mT, [member.mT for member in members]
-    rows, members = (
-        cuda.padded(rows, 1, FP8_WIDTH_MULTIPLE),
-        [cuda.padded(m, 2, FP8_WIDTH_MULTIPLE) for m in members],
-    )
-    inputs: dict[Role, Any] = {Role.INPUTS: rows.astype(dtype)}
+    operands = {Role.WEIGHTS: members, Role.WEIGHT_SCALES: [scales]}
     if has_codes:
-        codes, own_scales = likes = cuda.quantized_like(rows)
-        table = {PassRole.TOKENS: rows, PassRole.CODES: codes, PassRole.SCALES: own_scales}
-        quantized = cuda.call_with_roles("quantize", table)(likes)
-        inputs = dict(zip((Role.INPUTS, Role.INPUT_SCALES), quantized, strict=True))
-    like = Like((len(rows), members[0].shape[1 if has_codes else 2]), dtype)
-    operands = inputs | {Role.WEIGHTS: members, Role.WEIGHT_SCALES: scales, Role.GROUP_SIZES: sizes}
-    results = {Role.OUTPUTS: like, Role.TILE_COUNTER: Like((1,), jnp.int32)}
-    as_outputs = dataclasses.replace(product, result="outputs")
-    matmul = cuda.matmul_attributes(as_outputs, dtype, projections=1, zeroes_unused_rows=True)
-    result = cuda.call_with_roles("grouped_matmul", operands | results, matmul=matmul)(like)
-    return result[:, : product.shapes(product.result)[0][1]]
+        codes, own_scales = quantize_on_kernels(rows)
+        operands |= {Role.INPUTS: [codes], Role.INPUT_SCALES: [own_scales]}
+    else:
+        operands[Role.OUTPUTS] = [rows.astype(dtype)]
+    role = Role.OUTPUTS if has_codes else Role.INPUTS
+    likes = {role: [Like(product.shapes(product.result)[0], dtype)]}
+    product = dataclasses.replace(product, result="outputs" if has_codes else "inputs")
+    return cuda.grouped_matmul(product, dtype, sizes, operands, likes, projections=1)[role][0]
 
 
 def _lower(

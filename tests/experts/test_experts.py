@@ -43,6 +43,12 @@ class Case:
     kind: str = "swiglu"
     dtype: str = "bfloat16"
     rank: int = 0  # Of the adapters.
+    is_fp8: bool = False
+
+    @property
+    def tolerance(self):
+        """In fp8, a sum's last bit can change a block's scale, and so how all of it is rounded."""
+        return 0.1 if self.is_fp8 else TOLERANCES[self.dtype]
 
     @property
     def settings(self):
@@ -72,6 +78,10 @@ class Case:
             coarse = arrays.keys() - {"down", "down_bias"}
             arrays |= {name: np.round(arrays[name] * 32) / 32 for name in coarse}
         arrays = {name: array.astype(self.dtype) for name, array in arrays.items()}
+        for name, (inputs, outputs) in shapes.items() if self.is_fp8 else ():
+            arrays[name] = rng.normal(size=(slots, outputs, inputs)).astype(jnp.float8_e4m3fn)
+            scales = rng.uniform(0.5, 1.5, (slots, -(-outputs // 128), -(-inputs // 128)))
+            arrays[f"{name}_scales"] = np.float32(scales / inputs**0.5)
         return arrays | {"weights": np.float32(rng.normal(size=(self.tokens, self.top_k)))}
 
     def call(self, ids, arrays):
@@ -112,6 +122,9 @@ def activation(kind, hidden):
 def oracle(case, ids, arrays, dy, rounds_before_bias):
     """The result, and the gradient of each array. The projections are rounded, as they are kept."""
     arrays, dy = jax.tree.map(np.float64, (arrays, dy))
+    as_inputs = layer_oracle.fp8_values if case.is_fp8 else np.asarray
+    for name in arrays.keys() & MATRICES if case.is_fp8 else ():
+        arrays[name] = layer_oracle.widened(arrays[name], arrays[f"{name}_scales"])
     y, gradients = np.zeros_like(dy), jax.tree.map(np.zeros_like, arrays)
 
     adapted = [name for name in MATRICES if f"{name}_lora_a" in arrays]
@@ -123,7 +136,7 @@ def oracle(case, ids, arrays, dy, rounds_before_bias):
 
     for slot in range(sum(case.members)):
         tokens, choices = np.nonzero(ids == slot)
-        x, factors = arrays["x"][tokens], arrays["weights"][tokens, choices][:, None]
+        x, factors = as_inputs(arrays["x"][tokens]), arrays["weights"][tokens, choices][:, None]
         bias = {n[:-5]: array[slot] for n, array in arrays.items() if n.endswith("_bias")}
         hidden = {name: x @ arrays[name][slot] for name in KINDS[case.kind]._inputs}
         hidden = {
@@ -131,6 +144,7 @@ def oracle(case, ids, arrays, dy, rounds_before_bias):
             for n, h in hidden.items()
         }
         activated, slopes = activation(case.kind, hidden)
+        activated = as_inputs(activated)
         output = activated @ arrays["down"][slot] + bias.get("down", 0)
         np.add.at(y, tokens, factors * output)
         gradients["weights"][tokens, choices] = (output * dy[tokens]).sum(1)
@@ -162,7 +176,11 @@ def check(case):
 
     @jax.jit
     def both_passes(ids, arrays, dy):
-        y, pull_back = jax.vjp(functools.partial(case.call, ids), arrays)
+        is_frozen = {
+            name: case.is_fp8 and name.removesuffix("_scales") in MATRICES for name in arrays
+        }
+        trained = {name: arrays[name] for name in arrays if not is_frozen[name]}
+        y, pull_back = jax.vjp(lambda trained: case.call(ids, arrays | trained), trained)
         return case.call(ids, arrays), y, *pull_back(dy)
 
     for ids in case.draw_ids(rng):
@@ -179,13 +197,11 @@ def check(case):
             inferred, y, gradients = jax.device_get(both_passes(np.int32(ids), arrays, dy))
         np.testing.assert_array_equal(inferred, y)
         expected_y, expected = oracle(case, ids, arrays, dy, jax.default_backend() == "cpu")
-        assert_near(y, expected_y, TOLERANCES[case.dtype], f"y of {case}")
+        assert_near(y, expected_y, case.tolerance, f"y of {case}")
         is_written = ~is_empty | (np.arange(len(is_empty)) < case.members[0])
         for name, gradient in gradients.items():
             part = is_written if gradient.ndim == 3 else ...
-            assert_near(
-                gradient[part], expected[name][part], TOLERANCES[case.dtype], f"{name} of {case}"
-            )
+            assert_near(gradient[part], expected[name][part], case.tolerance, f"{name} of {case}")
 
 
 @hypothesis.settings(max_examples=8)
@@ -211,6 +227,18 @@ def test_both_passes_match_numpy(case):
     ids=repr,
 )
 def test_adapters_match_numpy(case):
+    check(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(40, 3, 136, 144, (2, 1), rank=3, is_fp8=True),
+        Case(20, 2, 24, 16, (2,), "relu", "float32", is_fp8=True),
+    ],
+    ids=repr,
+)
+def test_fp8_experts_match_numpy(case):
     check(case)
 
 

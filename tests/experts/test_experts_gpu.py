@@ -30,6 +30,10 @@ GPU_CASES = [
     Case(1100, 4, 520, 328, (3, 3), "gelu", rank=16),
     Case(300, 2, 136, 200, (5,), "relu", "float16", rank=75),
     Case(90, 2, 40, 72, (2, 1), "limited", "float32", rank=21),
+    Case(1100, 4, 528, 400, (3, 3), rank=16, is_fp8=True),
+    Case(300, 2, 136, 203, (5,), "relu", "float16", rank=75, is_fp8=True),
+    Case(12, 2, 1040, 128, (4, 2), "gelu", is_fp8=True),
+    Case(200, 2, 272, 144, (3,), "swiglu", "float32", rank=5, is_fp8=True),
     *(Case(60, 2, 24, 72, (2,), kind, "float32") for kind in ("limited silu", "gelu", "tanh gelu")),
 ]
 

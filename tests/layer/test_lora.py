@@ -69,6 +69,14 @@ def test_on_a_gpu_frozen_weights_are_not_copied_and_get_no_gradient(ranks):
     assert calls["grouped_matmul"] == 4 + 2 * 4
 
 
+def test_on_a_gpu_adapters_over_fp8_gather_and_sum_in_kernels():
+    layer, *arguments = abstract_layer(1, lora=moe.LoRA(16), quantization="fp8")
+    step = jax.value_and_grad(lambda *arguments: jnp.sin(layer(*arguments)[0]).sum(), (0, 2))
+    calls = calls_in(step, *arguments)
+    # Beside those above, each matrix has its adapter's product apart in the forward pass.
+    assert (calls["grouped_matmul"], calls["sum_by_token"]) == (4 + 2 * 4 + 3, 2)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -52,17 +52,25 @@ def widened(codes, scales):
     return (codes.astype(np.float32) * scales[..., outputs[:, None], inputs]).swapaxes(-1, -2)
 
 
+def fp8_blocks(x):
+    """The codes and the scales of each 128 columns."""
+    for start in range(0, x.shape[1], 128):
+        part = x[:, start : start + 128]
+        scales = np.maximum(abs(part).max(1, keepdims=True) / np.float32(448), 1e-30)
+        yield (part / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32), scales
+
+
+def fp8_values(x):
+    return np.hstack([codes * scales for codes, scales in fp8_blocks(x)])
+
+
 def fp8_product(x, codes, scales):
     """The product, and the values that `x` has once it is quantised."""
-    total, values = 0, []
-    for block, start in enumerate(range(0, x.shape[1], 128)):
-        part = x[:, start : start + 128]
-        own_scales = np.maximum(abs(part).max(1, keepdims=True) / np.float32(448), 1e-30)
-        own_codes = (part / own_scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
-        sums = own_codes @ codes[:, start : start + 128].astype(np.float32).T
+    total = 0
+    for block, (own_codes, own_scales) in enumerate(fp8_blocks(x)):
+        sums = own_codes @ codes[:, block * 128 :][:, :128].astype(np.float32).T
         total += sums * own_scales * scales[None, np.arange(len(codes)) // 128, block]
-        values.append(own_codes * own_scales)
-    return total, np.hstack(values)
+    return total, fp8_values(x)
 
 
 def expert(xp, kind, weights, x):
