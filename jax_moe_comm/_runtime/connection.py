@@ -1,9 +1,11 @@
 """The native side of a group in this process: an endpoint for each of its devices."""
 
 import contextlib
+import dataclasses
 import os
 import platform
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +14,9 @@ import numpy as np
 from jax_moe_comm._base.errors import CommError
 from jax_moe_comm._runtime import devices, fabric, links, nccl, nvshmem, peers, topology, watchdog
 from jax_moe_comm._runtime.bootstrap import Bootstrap, attempt_on
-from jax_moe_comm._runtime.failures import Failure, FailureAgreement
+from jax_moe_comm._runtime.failures import Failure, FailureAgreement, Network
 from jax_moe_comm._runtime.native import library
+from jax_moe_comm._runtime.progress import Lag, Progress
 from jax_moe_comm._runtime.spec import GroupSpec
 from jax_moe_comm._runtime.topology import RankInfo
 from jax_moe_comm._runtime.waits import WaitStats
@@ -32,6 +35,7 @@ class Connection:
         self._spec = spec
         self._bootstrap = Bootstrap(spec.devices, spec.key, spec.timeout)
         self._local = spec.local_devices
+        self._timeout = spec.timeout
         self.endpoints: dict[int, Any] = {}
         self.transports: tuple[str, ...] = ()
         self.teams: topology.Teams = ()
@@ -71,6 +75,7 @@ class Connection:
         return stats
 
     def set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
         for endpoint in self.endpoints.values():
             endpoint.set_timeout(seconds)
 
@@ -137,7 +142,6 @@ class Connection:
                     fenced=any(asks_for_fences.values()) or not topology.keeps_lines_whole(teams),
                     all_have_wgmma=all(each["has_wgmma"] for each in team),
                 )
-                endpoint.set_timeout(self._spec.timeout)
                 ranks = self._spec.ranks_in_group(position)
                 self._teammates[endpoint] = dict(zip(ranks, team, strict=True))
                 self.endpoints[position] = _endpoints[self._spec.key, position] = endpoint
@@ -145,6 +149,7 @@ class Connection:
                 members.append(peers.Member(endpoint, device, info, team))
 
         self._bootstrap.run_everywhere(make_endpoints)
+        self.set_timeout(self._spec.timeout)
         if "nvshmem" in self.transports:
             nvshmem.connect(self._bootstrap, *members)
         else:
@@ -170,8 +175,32 @@ class Connection:
         for endpoint in self.endpoints.values():
             endpoint.reset()
         self._failures = FailureAgreement(
-            self._bootstrap, list(self.endpoints.values()), self._error_of, bool(self._spec.hop)
+            self._bootstrap, list(self.endpoints.values()), self._error_of, self._network()
         )
+
+    def _network(self) -> Network | None:
+        if not self._spec.hop:
+            return None
+
+        def calls() -> dict[int, int]:
+            return {position: stats.calls for position, stats in self.stats().items()}
+
+        def finish_work() -> None:
+            deadline = time.monotonic() + self._spec.timeout
+            self._drain(lambda: self._is_held_up() or time.monotonic() > deadline)
+
+        teams = dataclasses.replace(self._spec, hop=None).teams().tolist()
+        progress = Progress(self._bootstrap, teams, calls, lambda: self._timeout)
+        return Network(progress, self._error_of_lag, finish_work)
+
+    def _error_of_lag(self, lag: Lag) -> Failure:
+        (late,) = (i for team in self.teams for i in team if i["position"] == lag.late_position)
+        message = (
+            f"the hop between domains failed on rank {lag.rank}: the domain of rank "
+            f"{lag.late_rank} did not make the call within {self._timeout:g} s. That was call "
+            f"{lag.calls} since the group was made or reset"
+        )
+        return _blaming(lag.late_rank, late, message)
 
     def _error_of(self, endpoint: Any) -> Failure | None:
         """The kernels of a hop number only their own ranks, and the user knows the group's."""
@@ -182,10 +211,7 @@ class Connection:
         ranks = list(self._teammates[endpoint])
         message = re.sub(r"(?<=rank )\d+", lambda rank: str(ranks[int(rank[0])]), message)
         culprit = ranks[endpoint.culprit()]
-        place = "host {host_name}, GPU {gpu} ({device} of process {process})".format(
-            **self._teammates[endpoint][culprit]
-        )
-        return Failure(f"{message}. Rank {culprit} is on {place}", culprit)
+        return _blaming(culprit, self._teammates[endpoint][culprit], message)
 
     def _is_held_up(self) -> bool:
         """After a hop has failed, queued work may wait for ever in one of XLA's collectives."""
@@ -240,6 +266,11 @@ class Connection:
 
     def _drain(self, gives_up: Callable[[], bool] = lambda: False) -> bool:
         return devices.drain(self._local.values(), gives_up)
+
+
+def _blaming(rank: int, info: RankInfo, message: str) -> Failure:
+    place = "host {host_name}, GPU {gpu} ({device} of process {process})".format(**info)
+    return Failure(f"{message}. Rank {rank} is on {place}", rank)
 
 
 class HopConnections:

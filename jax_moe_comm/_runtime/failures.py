@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypedDict
 import jax
 
 from jax_moe_comm._runtime.bootstrap import Bootstrap
+from jax_moe_comm._runtime.progress import Lag, Progress
 
 _DIRECTORY = "jax_moe_comm_failures"
 _POLL_SECONDS = 0.25
@@ -34,6 +35,14 @@ class Failure(NamedTuple):
     rank: int  # The one at fault.
 
 
+class Network(NamedTuple):
+    """For a group that uses NCCL too. Its main thread may wait for ever, so failures are logged."""
+
+    progress: Progress
+    explain: Callable[[Lag], Failure]
+    finish_work: Callable[[], Any]  # Waits for what is queued on this process's devices.
+
+
 class _Announcement(TypedDict):
     executions: int
     reason: Failure | None  # None from a process that has only heard of the failure.
@@ -47,10 +56,10 @@ class FailureAgreement:
         bootstrap: Bootstrap,
         endpoints: Sequence[Any],
         error_of: Callable[[Any], Failure | None],
-        logs: bool = False,
+        network: Network | None = None,
     ) -> None:
-        """`logs` is for groups that use NCCL too, in which the main thread may wait for ever."""
-        self._logs = logs
+        self._network = network
+        self._lag: Failure | None = None
         self._bootstrap = bootstrap
         self._error_of = error_of
         self._endpoints = endpoints
@@ -67,7 +76,7 @@ class FailureAgreement:
             _start_answering()
 
     def local_reason(self) -> Failure | None:
-        return next(filter(None, map(self._error_of, self._endpoints)), None)
+        return next(filter(None, map(self._error_of, self._endpoints)), self._lag)
 
     def reason(self) -> Failure | None:
         """Why the group has failed, here or in a process that has announced it."""
@@ -83,6 +92,9 @@ class FailureAgreement:
         """`everywhere` says that no process will read the announcements again."""
         if not everywhere:
             self._announce_own_failure()
+            self._post_progress()
+        elif self._network:
+            self._network.progress.delete()
         with self._lock:
             self._has_ended = True
         _agreements.discard(self)
@@ -95,11 +107,26 @@ class FailureAgreement:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 self._announce()
 
+    def _post_progress(self) -> None:
+        if self._network:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # The job may be ending.
+                self._network.progress.post(is_last=True)
+
+    def _leave_at_exit(self) -> None:
+        """Calls that are still queued will be made, and the others must not miss them."""
+        if self._network:
+            with contextlib.suppress(RuntimeError):  # Work that failed is over too.
+                self._network.finish_work()
+            self._post_progress()
+
     def _answer(self, entries: Callable[[Any], Entries]) -> None:
+        if self._network and not (self._own or self._announcements(entries)):
+            lag = self._network.progress.find_lag()
+            self._lag = self._network.explain(lag) if lag else self._lag
         if self._own is None and (self.local_reason() or self._announcements(entries)):
             self._announce()
             reason = self.local_reason() or _first_reason(self._announcements(entries))
-            if reason and self._logs and not self._has_ended:
+            if reason and self._network and not self._has_ended:
                 logging.getLogger("jax_moe_comm").error("jax_moe_comm: %s", reason.message)
 
     def _refusal(self, execution: int) -> str | None:
@@ -161,8 +188,10 @@ def _start_answering() -> None:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):  # The job may be ending.
                     agreement._answer(entries)
 
-    def stop() -> None:  # A request that returned while Python exits would abort the process.
-        is_exiting.set()
+    def stop() -> None:
+        for agreement in _agreements.copy():
+            agreement._leave_at_exit()
+        is_exiting.set()  # A request that returned while Python exits would abort the process.
         thread.join(1)
 
     thread = threading.Thread(target=keep_answering, name="jax_moe_comm failures", daemon=True)

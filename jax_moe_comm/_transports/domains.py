@@ -125,6 +125,7 @@ def after_inner_barrier(team: Team, collective: str | None, value: Array) -> Arr
 
     XLA's collectives wait without a deadline. If one over the whole group came first, an absent
     rank would hold all others in it, and no kernel would get the chance to time out and name it.
+    The call also tells the host that this domain has come, as _runtime/progress.py needs.
     """
     if not team.has_kernels:
         return value
@@ -223,8 +224,9 @@ def _in_rounds(
     merge: Callable[[_Round, Result, Result], Result],
 ) -> Result:
     (inner, outer), (tokens, top_k) = hops_of(path.team), placement.ranks.shape
-    moves = (placement.ranks >= 0) & (placement.ranks < path.team.size)
-    domains = leading_ranks(jnp.where(moves, placement.ranks // inner.size, -1))
+    ranks = after_inner_barrier(path.team, path.collective, placement.ranks)
+    moves = (ranks >= 0) & (ranks < path.team.size)
+    domains = leading_ranks(jnp.where(moves, ranks // inner.size, -1))
     domains = jnp.sort(domains, axis=1)[:, -min(top_k, outer.size) :]
     places = positions_in_buckets(domains, outer.size)
     room = room_per_domain(tokens, top_k, outer.size, path.team.top_groups, path.team.num_groups)

@@ -84,6 +84,36 @@ def test_check_names_a_late_rank_while_nccl_still_waits_for_it(rig):
 
 @pytest.mark.timed
 @pytest.mark.rigs("processes-direct")
+def test_check_names_a_whole_domain_that_is_late(rig):
+    """No kernel waits for it. The program has no dispatch, and so begins with the outer hop."""
+
+    def job(world):
+        ep = world.group(world.mesh(), transport="direct", timeout=TIMEOUT, domain_size=2)
+        x, ids = world.put(ep.mesh, (X, IDS))
+        route = round_trip(ep)(x, ids)[2]
+        program = lined_up(ep, jax.jit(by_rank(ep.redispatch, ep.mesh)), x, route)
+        jax.block_until_ready(program(x, route))
+        time.sleep(TIMEOUT + 1.5)
+        ep.check()  # A pause of all ranks is no failure.
+        time.sleep((TIMEOUT + 3) * (world.process >= 2))
+        start = time.monotonic()
+        rows = program(x, route)
+        with pytest.raises(moe.CommError) as error:
+            ep.check()
+        seconds, rows, refused = time.monotonic() - start, own(rows), refusal(program, x, route)
+        ep.reset()
+        after = own(world.call(ep, program, x, route))
+        return error.value.rank, [str(error.value), refused], seconds, [rows, after]
+
+    for rank, (culprit, messages, seconds, results) in enumerate(rig.run_each(job, RANKS)):
+        assert culprit == 2 and seconds < TIMEOUT + 3
+        assert all("domain of rank 2 did not make the call within 2 s" in m for m in messages)
+        for rows in results:
+            assert_same(rows, ROUTING.scatter(X)[rank])
+
+
+@pytest.mark.timed
+@pytest.mark.rigs("processes-direct")
 def test_check_raises_in_every_domain_when_a_rank_has_died(own_rig):
     def job(world):
         ep = world.group(world.mesh(), transport="direct", timeout=TIMEOUT, domain_size=2)

@@ -6,6 +6,7 @@ import pytest
 
 from jax_moe_comm._runtime import failures
 from jax_moe_comm._runtime.bootstrap import Bootstrap
+from jax_moe_comm._runtime.progress import Progress
 
 pytestmark = pytest.mark.rigs("hosts")
 
@@ -80,3 +81,42 @@ def test_a_process_that_never_answers_is_not_awaited_for_ever(rig):
         return refusal, time.monotonic() - start < 5
 
     assert rig.run_each(job, 2) == [("a reason", True), None]
+
+
+LAG = "(0, 5, 1, 1)", 1
+PROGRESS = {
+    # name: each process's calls, the teams, how process 1 leaves, and the failure
+    "behind": ((5, 4), [[0, 1]], None, LAG),
+    "never came": ((5, 0), [[0, 1]], None, LAG),
+    "closed too soon": ((5, 4), [[0, 1]], "close", LAG),
+    "closed": ((5, 5), [[0, 1]], "close", None),
+    "exits with a call queued": ((5, 4), [[0, 1]], "exit", None),
+    "idle": ((5, 5), [[0, 1]], None, None),
+    "another team": ((5, 4), [[0], [1]], None, None),
+}
+
+
+@pytest.mark.parametrize("name", PROGRESS)
+def test_all_hear_of_a_domain_that_falls_behind_and_of_no_other(rig, name):
+    finished, teams, leaves, failure = PROGRESS[name]
+
+    def job(world):
+        bootstrap, calls = Bootstrap(world.devices, 4, 10), {world.process: 0}
+        bootstrap.run_everywhere(lambda: None)
+        network = failures.Network(
+            Progress(bootstrap, teams, calls.copy, lambda: 0.5),
+            explain=lambda lag: failures.Failure(str(lag[:]), lag.late_rank),
+            finish_work=lambda: calls.update({1: 5}),
+        )
+        agreement = failures.FailureAgreement(bootstrap, [Endpoint(1)], Endpoint.failure, network)
+        start, calls[world.process] = time.monotonic(), finished[world.process]
+        if world.process == 1 and leaves:
+            agreement.end(everywhere=False) if leaves == "close" else agreement._leave_at_exit()
+        while not agreement.reason() and time.monotonic() < start + (10 if failure else 2.2):
+            time.sleep(0.05)
+        outcome = agreement.reason(), time.monotonic() > start + 0.5
+        bootstrap.run_everywhere(lambda: None)
+        agreement.end(everywhere=True)
+        return outcome
+
+    assert rig.run_each(job, 2) == [(failure, True)] * 2
