@@ -108,12 +108,12 @@ __device__ void compute(const Problem& problem, const Tile& tile, char* ring) {
       constexpr MatmulResult kLike = decltype(like)::value;
       if (step >= 0 && chunks >= 2) {
         multiply_step<Element, kLike, 2>(sums, operands, problem.allows_tf32);
-      } else if (!kWidensWeights && step >= 0 && chunks == 1) {
+      } else if (!kWidensWeights && step >= 0 && chunks == 1) {  // Those come in pairs.
         multiply_step<Element, kLike, 1>(sums, operands, problem.allows_tf32);
       }
     };
-    if (kWidensWeights &&
-        step < tile.steps) {  // Widened weights lie as other weights do for outputs.
+    // Widened weights lie in shared memory as other weights do for outputs.
+    if (kWidensWeights && step < tile.steps) {
       multiply(std::integral_constant<MatmulResult, MatmulResult::kOutputs>{});
     } else {
       multiply(std::integral_constant<MatmulResult, kResult>{});

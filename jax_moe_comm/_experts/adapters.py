@@ -39,7 +39,8 @@ def narrow_rows(
     """By the name "up", whose inputs are the tokens, or "down". Without adapters it is empty."""
     if name + A not in arrays:
         return {}
-    inputs = steps.as_inputs(inputs) if name == "up" else inputs  # An activation has been already.
+    # The inputs of "down" are an activation, which has been through this step already.
+    inputs = steps.as_inputs(inputs) if name == "up" else inputs
     return {name: steps.project(rows, inputs, [arrays[name + A]], [], gathered=name == "up")}
 
 

@@ -17,6 +17,7 @@ import jax_moe_comm as moe
 from jax_moe_comm._experts import Settings, passes, run_experts
 from jax_moe_comm._experts.primitive import run
 from jax_moe_comm._experts.steps import sorted_like
+from jax_moe_comm._matmul import fp8
 from jax_moe_comm._parts.weights import MATRICES
 
 import layer_oracle
@@ -83,6 +84,10 @@ class Case:
             scales = rng.uniform(0.5, 1.5, (slots, -(-outputs // 128), -(-inputs // 128)))
             arrays[f"{name}_scales"] = np.float32(scales / inputs**0.5)
         return arrays | {"weights": np.float32(rng.normal(size=(self.tokens, self.top_k)))}
+
+    def trained(self, arrays):
+        frozen = MATRICES if self.is_fp8 else ()
+        return {n: array for n, array in arrays.items() if n.removesuffix("_scales") not in frozen}
 
     def call(self, ids, arrays):
         ends = np.cumsum(self.members)[:-1]
@@ -176,11 +181,7 @@ def check(case):
 
     @jax.jit
     def both_passes(ids, arrays, dy):
-        is_frozen = {
-            name: case.is_fp8 and name.removesuffix("_scales") in MATRICES for name in arrays
-        }
-        trained = {name: arrays[name] for name in arrays if not is_frozen[name]}
-        y, pull_back = jax.vjp(lambda trained: case.call(ids, arrays | trained), trained)
+        y, pull_back = jax.vjp(lambda own: case.call(ids, arrays | own), case.trained(arrays))
         return case.call(ids, arrays), y, *pull_back(dy)
 
     for ids in case.draw_ids(rng):
@@ -266,7 +267,11 @@ def dense(case, ids, arrays):
     """The same function from operations that JAX differentiates and batches by itself."""
 
     def linear(name, x):
-        product = jnp.einsum("tki,tkio->tko", x, arrays[name][ids], precision="highest")
+        matrices = arrays[name]
+        if case.is_fp8:  # Each row and each matrix is one block.
+            x = fp8.as_quantized(x.reshape(ids.size, -1)).reshape(x.shape)
+            matrices = matrices.mT.astype(np.float32) * arrays[f"{name}_scales"]
+        product = jnp.einsum("tki,tkio->tko", x, matrices[ids], precision="highest")
         return product + (arrays[f"{name}_bias"][ids] if case.kind == "clamped" else 0)
 
     kind, x = KINDS[case.kind], jnp.repeat(arrays["x"][:, None], case.top_k, 1)
@@ -330,18 +335,30 @@ TRANSFORMS = [
 ]
 
 
-def check_transform(transform):
-    case, rng = Case(9, 2, 8, 16, (3,), "clamped", "float32"), np.random.default_rng(2)
+def check_transform(transform, is_fp8=False):
+    case, rng = Case(9, 2, 8, 16, (3,), "clamped", "float32", 0, is_fp8), np.random.default_rng(2)
     ids, arrays = rng.integers(-1, 2, (9, 2), np.int32), case.draw_arrays(rng)
-    got, expected = (
-        jax.tree.leaves(jax.jit(functools.partial(transform, function))(arrays))
-        for function in (functools.partial(case.call, ids), functools.partial(dense, case, ids))
-    )
+
+    def transformed(function):
+        program = functools.partial(transform, lambda own: function(ids, arrays | own))
+        return jax.tree.leaves(jax.jit(program)(case.trained(arrays)))
+
+    got, expected = transformed(case.call), transformed(functools.partial(dense, case))
+    # Hopper adds the products of codes with fewer bits.
+    tolerance = case.tolerance if is_fp8 and jax.default_backend() == "gpu" else 1e-4
     for a, b in zip(got, expected, strict=True):
         assert np.any(b)
-        assert_near(a, np.float64(b), 1e-4, transform.__name__)
+        assert_near(a, np.float64(b), tolerance, transform.__name__)
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms_match_dense_experts(transform):
     check_transform(transform)
+
+
+FP8_TRANSFORMS = [forward_over_reverse, reverse_over_reverse, batched, scanned]
+
+
+@pytest.mark.parametrize("transform", FP8_TRANSFORMS)
+def test_transforms_pass_straight_through_fp8(transform):
+    check_transform(transform, is_fp8=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rigs.one_gpu import gpu_process, with_all_kernels
-from test_experts import TRANSFORMS, Case, check, check_sorting, check_transform
+from test_experts import FP8_TRANSFORMS, TRANSFORMS, Case, check, check_sorting, check_transform
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,11 @@ def test_gpu_sorts_choices_stably(gpu, on_gpu, sizes):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_gpu_transforms_match_dense_experts(gpu, on_gpu, transform):
     on_gpu("fastest", check_transform, transform)
+
+
+@pytest.mark.parametrize("transform", FP8_TRANSFORMS)
+def test_gpu_transforms_pass_straight_through_fp8(gpu, on_gpu, transform):
+    on_gpu("fastest", check_transform, transform, True)
 
 
 def both_passes(case):
