@@ -77,7 +77,7 @@ def pytest_addoption(parser):
         "--gpu-memory",
         type=float,
         metavar="GIB",
-        help="how much of a GPU's memory the rigs may take (default: four fifths)",
+        help="how much of a GPU's memory the rigs may take (default: seven tenths)",
     )
 
 

@@ -24,6 +24,8 @@ from rigs.crew import Crew, CrewSpec
 _PATIENCE_SECONDS = 1.5
 # A crew that has been idle for this long gives way to one that is in more demand.
 _STALE_SECONDS = 15.0
+# A crew keeps the NCCL communicators of all its jobs, and so outgrows what it has asked for.
+_SHARE_OF_GPU = 0.7
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +40,7 @@ class _SharedCrew:
 
 
 class Pool:
-    """`gib` is the GPU memory that it may give out. The default is four fifths of one GPU's."""
+    """`gib` is the GPU memory that it may give out. The default is 70% of one GPU's."""
 
     def __init__(self, gib=None):
         self._gib = gib
@@ -137,7 +139,7 @@ class Pool:
 
     def _has_room(self, gib):
         used = self._reserved.total() + sum(shared.gib for shared in self._crews)
-        return not gib or not used or used + gib <= (self._gib or 0.8 * _probe()[1])
+        return not gib or not used or used + gib <= (self._gib or _SHARE_OF_GPU * _probe()[1])
 
     def _make_room(self, gib, is_served):
         """Clients get room in the order in which they ask, so that a large request has its turn."""
