@@ -4,8 +4,8 @@
 //   layer_us     a step as users get it, with its exchanges hidden behind the matmuls
 //   in_turn_us   a step with each exchange alone on all SMs. It is the faster of separate_calls_us,
 //                with dispatch and combine, and fused_in_turn_us, with the fused calls' kernels
-//   matmuls_us   the step's six matmuls alone
-//   tflops       the useful arithmetic of all ranks, over layer_us
+//   matmuls_us   the step's matmuls alone
+//   tflops       the useful arithmetic of all ranks, without that of any adapters, over layer_us
 //   link_us      with --link-rate: what the busiest link carries in one direction, over the rate
 //   borrowed     how many experts the ranks borrow
 //
@@ -67,7 +67,7 @@ void time_size(const Rig& rig, const Options& options, const Choices& choices) {
   std::vector<LayerStep> ranks;
   for (int rank = 0; rank < rig.ranks(); ++rank) {
     rig.select(rank);
-    ranks.emplace_back(arrays, choices, rank, hidden, inner, rig.sms());
+    ranks.emplace_back(arrays, choices, rank, hidden, inner, options.adapter_rank, rig.sms());
   }
   verify(rig, ranks);
 
@@ -89,14 +89,15 @@ void time_size(const Rig& rig, const Options& options, const Choices& choices) {
     std::sort(own.begin(), own.end());
     return own[own.size() / 2];
   };
-  double layer_us = median(Way::kFused),
-         flops = 18.0 * rig.ranks() * choices.per_rank() * hidden * inner;
+  double layer_us = median(Way::kFused), flops = (options.adapter_rank ? 12.0 : 18.0) *
+                                                 rig.ranks() * choices.per_rank() * hidden * inner;
   double separate_us = median(Way::kSeparateCalls), fused_in_turn_us = median(Way::kFusedInTurn);
   print_sizes(rig, hidden, choices);
   std::printf("\"inner\": %d, \"layer_us\": %.1f, \"in_turn_us\": %.1f, \"matmuls_us\": %.1f, ",
               inner, layer_us, std::min(separate_us, fused_in_turn_us), median(Way::kMatmulsAlone));
   std::printf("\"separate_calls_us\": %.1f, \"fused_in_turn_us\": %.1f, \"tflops\": %.0f, ",
               separate_us, fused_in_turn_us, flops / rig.gpus() / layer_us / 1e6);
+  if (options.adapter_rank) std::printf("\"adapter_rank\": %d, ", options.adapter_rank);
   if (rig.link_rate() != 0) std::printf("\"link_us\": %.1f, ", link_us);
   std::printf("\"busiest_rank\": %.2f, \"borrowed\": %d}\n", choices.busiest_rank(),
               ranks[0].borrowed_experts());

@@ -8,6 +8,11 @@
 
 namespace moe::bench {
 
+struct Bytes {
+  char* data;
+  int64_t count;
+};
+
 // Fills an array of bf16 with values that are about normal.
 void draw(char* values, int64_t count, float deviation, uint64_t seed);
 bool have_same_bits(const void* first, const void* second, int64_t bytes);

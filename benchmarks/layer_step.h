@@ -2,8 +2,7 @@
 // the calls that jax_moe_comm/_layer/dropless.py and jax_moe_comm/_experts/passes.py lower to.
 #pragma once
 
-#include "benchmarks.h"
-#include "layer_arrays.h"
+#include "layer_adapter.h"
 
 namespace moe::bench {
 
@@ -16,7 +15,9 @@ enum class Way {
 
 class LayerStep {
  public:
-  LayerStep(Arrays& arrays, const Choices& choices, int rank, int hidden, int inner, int sms)
+  // With an `adapter_rank`, the matrices are frozen and adapters train.
+  LayerStep(Arrays& arrays, const Choices& choices, int rank, int hidden, int inner,
+            int adapter_rank, int sms)
       : arrays_(arrays),
         ranks_(choices.ranks),
         rank_(rank),
@@ -35,6 +36,7 @@ class LayerStep {
       draw(weights_[i].own, experts_ * matrix_bytes() / 2,
            1 / std::sqrt(i == kDown ? inner : hidden), 8 * rank + 2 + i);
     }
+    if (adapter_rank) prepare_adapters(adapter_rank);
   }
 
   void launch(Caller caller, Way way) {
@@ -47,27 +49,26 @@ class LayerStep {
     backward();
   }
 
-  struct Result {
-    char* data;
-    int64_t bytes;
-  };
-
   // All are bf16 but the last.
-  std::vector<Result> results() const {
-    std::vector<Result> all{{y_, tokens_ * row_bytes()}, {dx_, tokens_ * row_bytes()}};
-    for (const Matrix& gradient : gradients_)
-      all.push_back({gradient.own, experts_ * matrix_bytes()});
+  std::vector<Bytes> results() const {
+    std::vector<Bytes> all{{y_, tokens_ * row_bytes()}, {dx_, tokens_ * row_bytes()}};
+    for (const LayerAdapter& adapter : adapters_)
+      all.insert(all.end(), adapter.gradients.begin(), adapter.gradients.end());
+    for (int i = 0; adapters_.empty() && i < kMatrices; ++i)
+      all.push_back({gradients_[i].own, experts_ * matrix_bytes()});
     all.push_back({d_factors_, rows_ * int64_t{sizeof(float)}});
     return all;
   }
 
   // What a step must write again before it reads it. A check spoils these first.
-  std::vector<Result> temporaries() const {
-    std::vector<Result> all{{arrived_x_, arrivals_ * row_bytes()},
-                            {arrived_dy_, arrivals_ * row_bytes()},
-                            {terms_, rows_ * row_bytes()},
-                            {sums_, arrivals_ * row_bytes()}};
+  std::vector<Bytes> temporaries() const {
+    std::vector<Bytes> all{{arrived_x_, arrivals_ * row_bytes()},
+                           {arrived_dy_, arrivals_ * row_bytes()},
+                           {terms_, rows_ * row_bytes()},
+                           {sums_, arrivals_ * row_bytes()}};
     for (const Matrix& matrix : weights_) all.push_back({matrix.spare, experts_ * matrix_bytes()});
+    for (const LayerAdapter& adapter : adapters_)
+      all.insert(all.end(), adapter.narrow_rows.begin(), adapter.narrow_rows.end());
     return all;
   }
 
@@ -133,6 +134,25 @@ class LayerStep {
              nullptr};
   }
 
+  // In JAX, small copies pack all adapters of a slot into one row to lend it. They are left out, so
+  // as many bytes are lent from an array that no matmul reads.
+  void prepare_adapters(int rank) {
+    uint64_t seed = 8 * (ranks_ + rank_);
+    adapters_ = {{arrays_, matmul(MatmulResult::kOutputs, weights_, {kGate, kUp}), rank, seed},
+                 {arrays_, matmul(MatmulResult::kOutputs, weights_, {kDown}), rank, seed + 4}};
+    int values = kMatrices * rank * (hidden_ + inner_);
+    adapters_lending_ = lending(weights_, {kDown});
+    adapters_lending_.expert_bytes = 2 * values;
+    adapters_lending_.own[0] = floats(experts_, values);
+    adapters_lending_.spare[0] = floats(experts_, values);
+  }
+
+  void lend_adapters(bool adds_gradients) const {
+    Lending lending = adapters_lending_;
+    lending.adds_gradients = adds_gradients;
+    if (way_ != Way::kMatmulsAlone) run_alone(lending);
+  }
+
   void route() const {
     Caller counting = caller_;
     counting.collective = CallKind::kLending;  // Any name keeps it from the low-latency algorithm.
@@ -157,11 +177,19 @@ class LayerStep {
     up.inputs = arrived_x_, up.input_tokens = sort_.row_tokens;
     up.outputs[0] = hidden_values_[0], up.outputs[1] = hidden_values_[1];
     up.activation.kind = ActivationKind::kSwiglu, up.activated = activated_;
-    run(Fetch{arrivals(), x_, arrived_x_, lending(weights_, {kGate, kUp, kDown}), 2}, up);
-
     mma::GroupedMatmul down = matmul(MatmulResult::kOutputs, weights_, {kDown});
     down.inputs = activated_, down.outputs[0] = terms_;
-    run(sums(factors_, y_), down);
+
+    Fetch fetch{arrivals(), x_, arrived_x_, lending(weights_, {kGate, kUp, kDown}), 2};
+    if (adapters_.empty()) {
+      run(fetch, up);
+      run(sums(factors_, y_), down);
+    } else {
+      lend_adapters(/*adds_gradients=*/false);
+      run(fetch, adapters_[0].added_to(up));
+      mma::launch(adapters_[1].narrowing_for(down), caller_.stream);
+      run(sums(factors_, y_), adapters_[1].added_to(down));
+    }
   }
 
   void backward() const {
@@ -185,15 +213,28 @@ class LayerStep {
     of_down.inputs = activated_;
     of_down.outputs[0] = arrived_dy_, of_down.output_tokens = sort_.row_tokens;
 
-    std::pair first{of_down, lending(gradients_, {kDown})},
-        last{of_up, lending(gradients_, {kGate, kUp})};
-    if (inner_ >= kInnerWidthThatHidesSums) std::swap(first, last);
-    run(Fetch{arrivals(), dy_, arrived_dy_, lending(weights_, {kDown}), 1}, differentiate);
-    run(lending(weights_, {kGate, kUp}), first.first);
-    run(first.second, of_rows);
-    run(sums(nullptr, dx_), last.first);
+    if (adapters_.empty()) {
+      std::pair first{of_down, lending(gradients_, {kDown})},
+          last{of_up, lending(gradients_, {kGate, kUp})};
+      if (inner_ >= kInnerWidthThatHidesSums) std::swap(first, last);
+      run(Fetch{arrivals(), dy_, arrived_dy_, lending(weights_, {kDown}), 1}, differentiate);
+      run(lending(weights_, {kGate, kUp}), first.first);
+      run(first.second, of_rows);
+      run(sums(nullptr, dx_), last.first);
+      if (exchanges) run_alone(last.second);
+    } else {
+      lend_adapters(/*adds_gradients=*/false);
+      run(Fetch{arrivals(), dy_, arrived_dy_, lending(weights_, {kDown, kGate, kUp}), 1},
+          adapters_[1].added_to(differentiate));
+      mma::launch(adapters_[0].narrowing_for(of_rows), caller_.stream);
+      run(sums(nullptr, dx_), adapters_[0].added_to(of_rows));
+      for (const auto& both :
+           {adapters_[0].in_place_of(of_up), adapters_[1].in_place_of(of_down)}) {
+        for (const mma::GroupedMatmul& matmul : both) mma::launch(matmul, caller_.stream);
+      }
+      lend_adapters(/*adds_gradients=*/true);
+    }
     if (!exchanges) return;
-    run_alone(last.second);
     gather_sums(dots_, sort_.choice_rows, arrivals_ * top_k_, ceil_div(inner_, kChunkColumns),
                 rows_, choice_dots_, caller_.stream);
     moe::launch(caller_, combine(choice_dots_, FloatType::kFloat32, 4 * top_k_, d_factors_));
@@ -203,7 +244,8 @@ class LayerStep {
   void run(const Exchange& exchange, const mma::GroupedMatmul& matmul) const {
     if (way_ == Way::kFused || way_ == Way::kFusedInTurn)
       return moe::launch(caller_, Fused{exchange, matmul, window_counts_});
-    bool is_separate = way_ == Way::kSeparateCalls, gives_terms = matmul.outputs[0] == terms_;
+    bool is_separate = way_ == Way::kSeparateCalls;
+    bool gives_terms = std::is_same_v<Exchange, SendSums> && matmul.computed_rows() == terms_;
     if (is_separate && !gives_terms) run_alone(exchange);
     mma::launch(matmul, caller_.stream);
     if (is_separate && gives_terms) run_alone(exchange);
@@ -299,7 +341,7 @@ class LayerStep {
   mma::SortChoices sort_;
   int32_t *own_slots_, *arrived_ids_ = integers(arrivals_ * top_k_),
                        *origins_ = integers(arrivals_);
-  int32_t* tile_counter_ = integers(1);
+  int32_t* tile_counter_ = integers(1 + 2 * experts_ + rows_ / kChunkColumns);
   uint32_t* window_counts_ = arrays_.make<uint32_t>(kRowWindows);
 
   // A factor is the router's weight of a choice.
@@ -310,6 +352,8 @@ class LayerStep {
   char* d_factors_ = arrays_.make<char>(rows_ * sizeof(float));
 
   Matrix weights_[kMatrices], gradients_[kMatrices];
+  std::vector<LayerAdapter> adapters_;  // None, or that of the gate and up, and that of down.
+  Lending adapters_lending_;
   char *x_ = floats(tokens_, hidden_), *y_ = floats(tokens_, hidden_);
   char *dx_ = floats(tokens_, hidden_), *dy_ = floats(tokens_, hidden_);
   char *arrived_x_ = floats(arrivals_, hidden_), *arrived_dy_ = floats(arrivals_, hidden_);

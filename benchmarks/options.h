@@ -29,6 +29,7 @@ constexpr char kUsage[] =
     "  --link-rate GB_S   hold the bytes that leave each rank, and those that enter it, to this\n"
     "                     rate; it needs the same build\n"
     "  --layer INNER      time routed_experts' kernels with SwiGLU, instead of round trips\n"
+    "  --adapters RANK    with --layer: freeze the matrices, and train adapters of this rank\n"
     "  --decode    with --layer: time a small batch's forward pass, instead of a training step\n"
     "  --rotate    take turns among so many inputs and outputs that none is in the L2 cache\n"
     "  --routing FILE     int32 ids, [tokens, TOP_K], which are cut into a run for each rank\n"
@@ -51,6 +52,7 @@ struct Options {
   int link_delay_ns = 0;
   double link_rate = 0;  // In bytes a nanosecond, or 0 for links as fast as memory.
   int inner = 0;
+  int adapter_rank = 0;
   int sms = 0;
   int skew = 1;
   bool keep_quantized = false;
@@ -82,6 +84,8 @@ struct Options {
         require(link_rate > 0, "--link-rate must be a positive number");
       } else if (*word == "--layer") {
         inner = positive(value());
+      } else if (*word == "--adapters") {
+        adapter_rank = positive(value());
       } else if (*word == "--keep-quantized") {
         keep_quantized = true;
       } else if (*word == "--decode") {
@@ -122,6 +126,8 @@ struct Options {
     bool is_direct = chosen_transport() == Transport::kDirect;
     require(!decode || (inner && routing.empty() && skew == 1 && numbers[2] <= kMostRouterColumns),
             "--decode needs --layer and at most 1024 EXPERTS, and routes by itself");
+    require(!adapter_rank || (inner && !decode && adapter_rank % kMatmulWidthMultiple == 0),
+            "--adapters needs --layer and a multiple of 8, and excludes --decode");
     if (inner) {
       require(is_direct && wire == Wire::kPlain && !splits && !rotate,
               "--layer needs --transport direct, and takes none of --wire, --splits and --rotate");

@@ -76,8 +76,9 @@ struct SendSums {
   char* out;      // [source_tokens]
 };
 
-// An exchange that is hidden behind a matmul. The matmul may read what a Fetch brings, and its
-// outputs may be the terms of a SendSums. Otherwise neither may touch what the other writes.
+// An exchange that is hidden behind a matmul. The matmul may read what a Fetch brings, and the
+// rows that it computes may be the terms of a SendSums. Otherwise neither may touch what the other
+// writes.
 struct Fused {
   std::variant<Fetch, SendSums, Lending> exchange;
   mma::GroupedMatmul matmul;  // With at most two members.

@@ -68,6 +68,7 @@ enum class MatmulRole : int32_t {
   kNarrow,
   kAdapters,
   kAddends,
+  kNarrowing,
 };
 // Which matmul kernels run. Tests ask for those of other GPUs, and for the 99 KiB of shared memory
 // that the smallest of them have.

@@ -33,7 +33,7 @@ struct Beside {
   // If it has counts, a tile waits until all windows up to its rows have counted their rows. A
   // tile of the second member also waits for its weights.
   RowWindows arrived;
-  // If it has counts, each row of the outputs counts once for each chunk, when it is stored.
+  // If it has counts, each computed row counts once for each chunk, when it is stored.
   RowWindows stored;
   HostReport* report;  // The exchange's, whose timeout bounds the matmul's waits for it.
   InjectedDelays delays;
@@ -84,11 +84,19 @@ struct GroupedMatmul {
   //
   //     outputs[p] += narrow @ adapters[p]     inputs += narrow @ adapters[0].T
   //
-  // Such a call is not beside an exchange, and has no `input_scales`.
+  // Such a call has no `input_scales`.
   char* narrow;  // [rows, adapter_width]
   // [groups, adapter_width, output_width], or else [groups, input_width, adapter_width]
   char* adapters[kMostProjections];
   int adapter_width;
+  // With this other matrix of the adapter, the call also computes the narrow rows:
+  //
+  //     narrow = inputs @ narrowing                narrow = outputs[0] @ narrowing.T
+  //
+  // So it can start before all of its operand has been fetched. That operand must be gathered, and
+  // the call must have a `tile_counter`, no `weight_scales`, and no unused rows to zero.
+  char*
+      narrowing;  // [groups, input_width, adapter_width], or [groups, adapter_width, output_width]
 
   // With scales, the weights are e4m3 codes that lie as [groups, output_width, input_width]. Each
   // block of kFp8Block squared has a scale, and those lie as the weights do. Widths of codes are
@@ -120,8 +128,8 @@ struct GroupedMatmul {
   int sms;            // How many it may use, or 0 for all.
   int shared_sms;     // So many SMs are given up whenever another kernel waits for them.
   MatmulKernels kernels;
-  // Scratch memory for one integer, which must be zero beside an exchange. Without it, each block
-  // has a fixed list of tiles, and no launch clears the counter.
+  // Scratch memory for counters() integers, which must be zero beside an exchange. Without it, each
+  // block has a fixed list of tiles, and no launch clears them.
   int32_t* tile_counter;
   Beside beside;  // Only if it takes_wgmma().
 
@@ -130,6 +138,16 @@ struct GroupedMatmul {
     for (const Member& member : members) sum += member.groups;
     return sum;
   }
+
+  // The first hands out the tiles. The others say which narrow rows are stored.
+  int counters() const { return 1 + (narrowing ? groups() + rows / kChunkColumns : 0); }
+
+  // These two are for a call that computes outputs of one projection, or inputs. So many values are
+  // contracted for each value of its result.
+  int depth() const {
+    return result == MatmulResult::kOutputs ? input_width : projections * output_width;
+  }
+  char* computed_rows() const { return result == MatmulResult::kOutputs ? outputs[0] : inputs; }
 };
 
 // Gives each choice a row, in the order of (group, token, choice). An id that is no group's, or a
@@ -234,6 +252,8 @@ struct ForwardPass {
 };
 
 bool takes_wgmma(const GroupedMatmul& matmul);  // On the current GPU.
+// One kernel clears the matmul's counters, and any counts of windows that are beside it.
+void clear_counters(const GroupedMatmul& matmul, uint32_t* window_counts, cudaStream_t stream);
 void launch(const GroupedMatmul& matmul, cudaStream_t stream);
 void launch(const SortChoices& sort, cudaStream_t stream);
 // If it `starts_early`, the kernel before it may still be writing the terms, but not the tables.

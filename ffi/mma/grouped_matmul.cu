@@ -20,7 +20,10 @@ struct Tiling {
 };
 
 // In a graph, a memset between two kernels takes 3 us longer than this.
-__global__ void clear(int32_t* counter) { *counter = 0; }
+__global__ void clear(int32_t* counters, int count, uint32_t* window_counts) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
+  if (window_counts && threadIdx.x < kRowWindows) window_counts[threadIdx.x] = 0;
+}
 
 // With two projections in the result, a tile has the same columns of both.
 int projections_in_result(const GroupedMatmul& matmul) {
@@ -53,8 +56,7 @@ Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int co
     depth = rows / used_groups;
   } else {
     tiles_down = std::max(used_groups, rows / tile_rows + (groups > 1 ? used_groups / 2 : 0));
-    depth = matmul.result == MatmulResult::kOutputs ? matmul.input_width
-                                                    : matmul.projections * matmul.output_width;
+    depth = matmul.depth();
   }
   int across = ceil_div(result_chunks(matmul), column_chunks);
   double tiles = tiles_down * across;
@@ -112,12 +114,15 @@ Problem describe(const GroupedMatmul& matmul) {
       rows_of(matmul.activated, matmul.output_width / (matmul.activated_scales ? 2 : 1));
   problem.arrays[kNarrow] = rows_of(matmul.narrow, matmul.adapter_width);
   problem.adapter_steps = ceil_div(matmul.adapter_width, step_depth(matmul));
+  auto of_adapter = [&](char* data, bool faces_outputs) {
+    return faces_outputs
+               ? Matrices{data, matmul.groups(), matmul.adapter_width, matmul.output_width}
+               : Matrices{data, matmul.groups(), matmul.input_width, matmul.adapter_width};
+  };
+  bool gives_outputs = matmul.result == MatmulResult::kOutputs;
+  problem.arrays[kNarrowing] = of_adapter(matmul.narrowing, !gives_outputs);
   for (int i = 0; i < kMostProjections; ++i) {
-    problem.arrays[kAdapters + i] = matmul.result == MatmulResult::kOutputs
-                                        ? Matrices{matmul.adapters[i], matmul.groups(),
-                                                   matmul.adapter_width, matmul.output_width}
-                                        : Matrices{matmul.adapters[i], matmul.groups(),
-                                                   matmul.input_width, matmul.adapter_width};
+    problem.arrays[kAdapters + i] = of_adapter(matmul.adapters[i], gives_outputs);
     problem.biases[i] = matmul.biases[i];
     problem.weight_scales[i] = matmul.weight_scales[i];
     problem.arrays[kOutputs + i] =
@@ -151,7 +156,33 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
   problem.first_spare_group = problem.end_group - (skips_spares ? matmul.members.back().groups : 0);
 }
 
+// The narrow rows as a matmul of their own, for the kernels that cannot compute them on the way.
+GroupedMatmul narrowing_alone(const GroupedMatmul& matmul) {
+  GroupedMatmul own = matmul;
+  own.projections = 1;
+  own.members = {{matmul.groups(), {matmul.narrowing}}};
+  own.activation = {};
+  own.row_weights = nullptr;
+  own.activated = own.narrow = own.narrowing = own.outputs[1] = nullptr;
+  own.adapter_width = 0;
+  for (int i = 0; i < kMostProjections; ++i)
+    own.biases[i] = own.adapters[i] = own.hidden[i] = own.hidden_gradients[i] = nullptr;
+  if (matmul.result == MatmulResult::kOutputs) {
+    own.outputs[0] = matmul.narrow, own.output_width = matmul.adapter_width;
+  } else {
+    own.inputs = matmul.narrow, own.input_width = matmul.adapter_width;
+  }
+  return own;
+}
+
 }  // namespace
+
+void clear_counters(const GroupedMatmul& matmul, uint32_t* window_counts, cudaStream_t stream) {
+  constexpr int kThreads = 128;
+  preloaded<clear, KernelKind::kLocal>
+      <<<1, kThreads, 0, stream>>>(matmul.tile_counter, matmul.counters(), window_counts);
+  check(cudaGetLastError(), "launching a kernel");
+}
 
 bool takes_wgmma(const GroupedMatmul& matmul) {
   bool has_instruction = matmul.input_scales || matmul.type != FloatType::kFloat32;
@@ -160,13 +191,22 @@ bool takes_wgmma(const GroupedMatmul& matmul) {
 }
 
 void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
+  if (matmul.narrowing && !takes_wgmma(matmul)) {
+    launch(narrowing_alone(matmul), stream);
+    GroupedMatmul rest = matmul;
+    rest.narrowing = nullptr;
+    return launch(rest, stream);
+  }
   const PreparedDevice& device = prepare_current_device();
   int sms = matmul.sms ? matmul.sms : device.sms;
   Tiling tiling = choose_tiling(matmul, sms);
   Problem problem = describe(matmul);
   problem.row_chunks = tiling.row_chunks;
   problem.column_chunks = tiling.column_chunks;
-  problem.tiles_across = ceil_div(problem.result_chunks, tiling.column_chunks);
+  if (matmul.narrowing)
+    problem.narrowing_tiles = ceil_div(matmul.adapter_width, tiling.column_chunks * kChunkColumns);
+  problem.tiles_across =
+      problem.narrowing_tiles + ceil_div(problem.result_chunks, tiling.column_chunks);
   // The tiles that run at one time load the least if they form a square, and are twice as wide as
   // they are high.
   problem.band_shift = std::log2(2 * sms) / 2;
@@ -178,8 +218,9 @@ void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
   int brief_blocks = shared_sms * int(std::min(tiling.nanoseconds / kBriefNs, 1e4));
   problem.first_brief_block = sms - shared_sms;
   problem.end_brief_block = problem.first_brief_block + brief_blocks;
-  // Some blocks of a matmul that comes second start late, and must find their tiles taken.
-  if (tiling.nanoseconds > kCountedNs || matmul.beside.is_second)
+  // Some blocks of a matmul that comes second start late, and must find their tiles taken. And a
+  // tile may wait for narrow rows only if the block that has those is running.
+  if (tiling.nanoseconds > kCountedNs || matmul.beside.is_second || matmul.narrowing)
     problem.tile_counter = matmul.tile_counter;
   bool acts_as_smallest_gpu = matmul.kernels == MatmulKernels::kMmaSyncSmall;
   Launch launch{matmul.result, sms + brief_blocks,
@@ -197,7 +238,7 @@ void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
   for (size_t first = 0; first < matmul.members.size(); first += kMembersPerLaunch) {
     take_members(problem, matmul, first);
     if (problem.tile_counter && !matmul.beside.has_exchange)
-      preloaded<clear, KernelKind::kLocal><<<1, 1, 0, stream>>>(problem.tile_counter);
+      clear_counters(matmul, nullptr, stream);
     launch_kernel(problem, launch);
     check(cudaGetLastError(), "launching a matmul");
   }

@@ -87,6 +87,13 @@ struct Step {
     return {kOutputs + own.projection, 0, tile.group_start + depth, own.column, tile.group_end};
   }
 
+  // It replaces right() in a tile of narrow rows.
+  __device__ Corner narrowing(int chunk) const {
+    int across = ~tile.column + chunk * kChunkColumns, height = problem.arrays[kNarrowing].height;
+    return kResult == MatmulResult::kInputs ? Corner{kNarrowing, tile.group, across, depth, height}
+                                            : Corner{kNarrowing, tile.group, depth, across, height};
+  }
+
   // Where inputs are computed from fp8 weights, these two replace right(). A line of codes then
   // runs along the tile's columns, and `across` counts from the first of those.
   __device__ Corner codes(int across) const {
@@ -124,7 +131,14 @@ struct AdapterStep {
 
 template <MatmulResult kResult>
 MOE_INLINE int adapter_steps(const Problem& problem, const Tile& tile) {
-  return kResult != MatmulResult::kWeights && tile.steps > 0 ? problem.adapter_steps : 0;
+  bool has_any = kResult != MatmulResult::kWeights && tile.steps > 0 && !tile.is_narrowing();
+  return has_any ? problem.adapter_steps : 0;
+}
+
+// Counts the warps that have stored narrow rows for a chunk of a tile's rows. Groups start at any
+// row, so each has one counter more than its rows alone would give it.
+MOE_INLINE int32_t& stored_narrow_rows(const Problem& problem, const Tile& tile, int row_chunk) {
+  return problem.tile_counter[1 + tile.group + unsigned(tile.row) / kChunkLines + row_chunk];
 }
 
 // Has the compiler compute `value` here: neither again at each use, which would delay a warp that

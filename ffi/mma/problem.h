@@ -6,6 +6,9 @@
 // the chunks of the columns alternate between them, so that a thread has both the gate and up.
 // In fp8, a step is one block of scales deep, and the columns come in halves of two chunks, each
 // one block wide. With two projections, the first half is the gate and the second is up.
+//
+// An adapter's narrow rows may have tiles too, which come before the other tiles of the same rows.
+// Those wait for them only before their last steps, which add the adapter's product.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -28,14 +31,15 @@ constexpr int kMembersPerLaunch = 2;
 // A brief block takes no further tile after this time, and so frees its SM.
 constexpr int kBriefNs = 100'000;
 
-// Indices of Problem::arrays. A projection's number is added to all but kInputs, kNarrow and
-// kActivated.
+// Indices of Problem::arrays. A projection's number is added to all but kInputs, kNarrowing,
+// kNarrow and kActivated.
 enum Slot : int {
   kInputs,
   kOutputs,
   kWeights = kOutputs + kMostProjections,  // The projections of one member, and then of the next.
   kAdapters = kWeights + kMembersPerLaunch * kMostProjections,
-  kNarrow = kAdapters + kMostProjections,
+  kNarrowing = kAdapters + kMostProjections,
+  kNarrow,
   kAddends,
   kActivated = kAddends + kMostProjections,
   kHidden,
@@ -86,8 +90,9 @@ struct Problem {
   int column_chunks;  // Its width, over all projections.
   int result_chunks;  // The width of the result, over all projections.
   int tiles_across;
-  int band_shift;    // A band of tiles is 2 to this power high.
-  int stage_chunks;  // The room for one step in shared memory.
+  int narrowing_tiles;  // So many of those compute narrow rows.
+  int band_shift;       // A band of tiles is 2 to this power high.
+  int stage_chunks;     // The room for one step in shared memory.
   int stages;
   int32_t* tile_counter;  // If null, each block takes every gridDim.x-th tile.
   // With a counter, the blocks in this range are brief.

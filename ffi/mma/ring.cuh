@@ -32,7 +32,7 @@ static_assert(offsetof(Shared, staging) % 1024 == 0, "the swizzle repeats every 
 
 template <MatmulResult kResult>
 MOE_INLINE bool has_relay(const Problem& problem) {
-  return kResult == MatmulResult::kOutputs && problem.beside.stored.counts;
+  return kResult != MatmulResult::kWeights && problem.beside.stored.counts;
 }
 
 template <MatmulResult kResult>

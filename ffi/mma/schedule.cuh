@@ -14,13 +14,14 @@ struct alignas(16) Tile {
   int group;
   int group_start;  // The group's rows.
   int group_end;
-  int row;  // The corner, within the result or within the group's matrix of it.
-  int column;
+  int row;     // The corner, within the result or within the group's matrix of it.
+  int column;  // In a tile of narrow rows, it is the complement of their column.
   int rows;    // 0 if there is no further tile.
   int chunks;  // Of columns.
   int steps;   // With none, the tile is filled with zeros.
 
   __device__ int row_chunks() const { return rows > kChunkLines ? 2 : 1; }
+  __device__ bool is_narrowing() const { return column < 0; }
 };
 
 constexpr int kNoTile = INT_MAX;
@@ -80,12 +81,17 @@ class Schedule {
     place -= top * across;
     int column = divided(place, height);
     int row = (top + place - column * height) * tile_rows(),
-        chunk = column * problem_.column_chunks;
+        chunk = (column - (kGivesWeights ? 0 : problem_.narrowing_tiles)) * problem_.column_chunks;
     tile.row = kGivesWeights ? row : tile.group_start + row;
     tile.rows = min(tile_rows(), result_rows(size) - row);
     bool alternates = kResult != MatmulResult::kInputs && problem_.projections == 2;
     tile.column = (chunk >> alternates) * kChunkColumns;
     tile.chunks = min(problem_.column_chunks, problem_.result_chunks - chunk);
+    if (!kGivesWeights && chunk < 0) {
+      chunk = column * problem_.column_chunks;
+      tile.column = ~(chunk * kChunkColumns);
+      tile.chunks = min(problem_.column_chunks, problem_.adapter_steps - chunk);
+    }
     tile.steps = tile.group < problem_.end_group ? steps(size) : 0;
     return tile;
   }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "comm/fault_injection.cuh"
+#include "comm/tile_counts.cuh"
 #include "mma/epilogue.cuh"
 #include "mma/launch.cuh"
 #include "mma/ring.cuh"
@@ -12,8 +13,9 @@
 namespace moe::mma {
 
 // A tile's stages are its steps, its adapter's, and then the epilogue's hidden values for each
-// chunk of columns. A tile with no steps has one stage with nothing in it. If the consumers
-// widen fp8 weights, a step has one chunk of codes for each half of the columns.
+// chunk of columns. A tile of narrow rows has only its steps, and a tile with no steps has one
+// stage with nothing in it. If the consumers widen fp8 weights, a step has one chunk of codes for
+// each half of the columns.
 template <class Element, MatmulResult kResult, bool kWidensWeights>
 class Producer {
  public:
@@ -37,13 +39,17 @@ class Producer {
       if (problem_.gathers_left) {
         if (kResult != MatmulResult::kWeights && problem_.beside.arrived.counts)
           wait_for_rows(tile);
-        load_steps<true, false>(tile);
+        if (kMayNarrow && tile.is_narrowing()) {
+          load_steps<Loads::kNarrowing>(tile);
+          continue;
+        }
+        load_steps<Loads::kGatheredLeft>(tile);
       } else if (has_relay<kResult>(problem_)) {
-        load_steps<false, false, true>(tile);
+        load_steps<Loads::kBesideRelay>(tile);
       } else if (kResult == MatmulResult::kWeights && problem_.gathers_right) {
-        load_steps<false, true>(tile);
+        load_steps<Loads::kGatheredRight>(tile);
       } else {
-        load_steps<false, false>(tile);
+        load_steps<Loads::kPlain>(tile);
       }
       if (!kIsFp8<Element>) load_adapter_steps(tile);
       if (reads_hidden<kResult>(problem_)) load_hidden(tile);
@@ -56,6 +62,9 @@ class Producer {
 
  private:
   using OwnCopier = Copier<Element, kResult, kWarpgroupThreads>;
+  enum class Loads { kPlain, kGatheredLeft, kGatheredRight, kNarrowing, kBesideRelay };
+  static constexpr bool kMayNarrow =
+      kResult != MatmulResult::kWeights && !kIsFp8<Element> && !kWidensWeights;
 
   __device__ void take_ticket() {
     if (warp_ == 0 && lane_id() == 0) ticket_ = tickets_.next(problem_);
@@ -87,12 +96,14 @@ class Producer {
   // TMA cannot gather, so threads copy such an operand. Each warp starts the loads of the other
   // chunks that have its number. The loop decides the kernel's speed once it takes longer than a
   // step's wgmma, so nothing in it depends on the call's options.
-  template <bool kGathersLeft, bool kGathersRight, bool kHasRelay = false>
+  template <Loads kLoads>
   __device__ void load_steps(const Tile& tile) {
+    constexpr bool kGathersLeft = kLoads == Loads::kGatheredLeft || kLoads == Loads::kNarrowing;
+    constexpr bool kGathersRight = kLoads == Loads::kGatheredRight;
     constexpr bool kGathers = kGathersLeft || kGathersRight;
     bool loads_left = !kGathersLeft && warp_ < tile.row_chunks();
     bool loads_right = !kGathersRight && warp_ * (kWidensWeights ? kHalfChunks : 1) < tile.chunks;
-    bool loads_last = kHasRelay && warp_ == 2 && tile.chunks == 4;  // In place of the relay's warp.
+    bool loads_last = kLoads == Loads::kBesideRelay && stands_in_for_relay(tile);
     OwnCopier copier(problem_, tile, next_tokens_);
     constexpr bool kHasCopies = kGathers || kIsFp8<Element>;
     ScaleCopier scale_copier;
@@ -110,9 +121,11 @@ class Producer {
         if (kGathers) copier.begin(number);
         ring_.wait_until_empty();
         if (loads_right) {
-          maps_.load<kResult != MatmulResult::kWeights>(
-              right + warp_ * kChunkBytes,
-              kWidensWeights ? step.codes(warp_ * kFp8Block) : step.right(warp_), ring_.is_full());
+          Corner corner = kLoads == Loads::kNarrowing ? step.narrowing(warp_)
+                          : kWidensWeights            ? step.codes(warp_ * kFp8Block)
+                                                      : step.right(warp_);
+          maps_.load<kResult != MatmulResult::kWeights>(right + warp_ * kChunkBytes, corner,
+                                                        ring_.is_full());
         }
         if (loads_last) maps_.load<true>(right + 3 * kChunkBytes, step.right(3), ring_.is_full());
         if (loads_left)
@@ -127,18 +140,36 @@ class Producer {
     }
   }
 
+  // The relay's warp loads nothing, so another also has the last chunk of columns.
+  __device__ bool stands_in_for_relay(const Tile& tile) const {
+    return warp_ == 2 && tile.chunks == 4;
+  }
+
   __device__ void load_adapter_steps(const Tile& tile) {
     bool loads_left = warp_ < tile.row_chunks(), loads_right = warp_ < tile.chunks;
+    bool loads_last = has_relay<kResult>(problem_) && stands_in_for_relay(tile);
+    if (kMayNarrow && problem_.narrowing_tiles && loads_left) wait_for_narrow_rows(tile);
 #pragma unroll 1
     for (int number = 0; number < adapter_steps<kResult>(problem_, tile); ++number) {
       AdapterStep<Element, kResult> step{problem_, tile, number};
+      char* right = ring_.chunk(problem_.row_chunks);
       ring_.wait_until_empty();
       if (loads_right)
-        maps_.load<true>(ring_.chunk(problem_.row_chunks + warp_), step.right(warp_),
-                         ring_.is_full());
+        maps_.load<true>(right + warp_ * kChunkBytes, step.right(warp_), ring_.is_full());
+      if (loads_last) maps_.load<true>(right + 3 * kChunkBytes, step.right(3), ring_.is_full());
       if (loads_left) maps_.load<false>(ring_.chunk(warp_), step.left(warp_), ring_.is_full());
-      hand_over(loads_left + loads_right, problem_.row_tokens);
+      hand_over(loads_left + loads_right + loads_last, problem_.row_tokens);
     }
+  }
+
+  // Their tiles have lower tickets, so running blocks have them. The lowest of all such tiles that
+  // are not stored yet waits for no other, and so every wait ends.
+  __device__ void wait_for_narrow_rows(const Tile& tile) const {
+    spin_until(problem_.beside.report, [&] {
+      return are_tiles_stored_for_tma(stored_narrow_rows(problem_, tile, warp_),
+                                      problem_.narrowing_tiles * (kChunkLines / kStripRows));
+    });
+    __syncwarp();
   }
 
   __device__ void load_hidden(const Tile& tile) {

@@ -23,6 +23,7 @@ class Consumer {
       Tile tile = ring_.tile();
       tile.steps += adapter_steps<kResult>(problem_, tile);
       bool has_rows = tile.rows > row_chunk() * kChunkLines;
+      bool is_narrowing = kResult != MatmulResult::kWeights && tile.is_narrowing();
       typename OwnEpilogue::Sums sums = {};
       pin<kMostColumnChunks * kChunkColumns>(sums);
       if (has_rows && tile.steps > 0) {
@@ -36,10 +37,12 @@ class Consumer {
           multiply<1>(tile, sums, epilogue);
         }
       } else {
-        ring_.skip(max(tile.steps, 1) +
-                   (reads_hidden<kResult>(problem_) && !has_rows ? tile.chunks : 0));
+        bool has_hidden = reads_hidden<kResult>(problem_) && !is_narrowing;
+        ring_.skip(max(tile.steps, 1) + (has_hidden && !has_rows ? tile.chunks : 0));
       }
+      if (is_narrowing && has_rows) store_narrow_rows(tile, sums);
       epilogue.do_all_pieces();
+      if (is_narrowing) continue;
       if (has_relay<kResult>(problem_)) note_stored(epilogue, /*is_last=*/tile.rows == 0);
       if (tile.rows == 0) break;
       if (!has_rows) tile.chunks = 0;
@@ -74,6 +77,21 @@ class Consumer {
 
   __device__ int row_chunk() const { return warp_ / 4; }
 
+  // Other tiles wait for them, so they cannot be left to the pieces of an epilogue.
+  __device__ void store_narrow_rows(const Tile& tile, const float* sums) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kMostColumnChunks; ++chunk, sums += kStripSums) {
+      if (chunk >= tile.chunks) break;
+      Corner corner{kNarrow, 0, tile.row + warp_ * kStripRows, ~tile.column + chunk * kChunkColumns,
+                    tile.group_end};
+      StripInMemory<Element>(problem_, corner).for_each_pair([&](int pair, uint32_t* to) {
+        store_global(to, Strip<Element>::narrow(sums[2 * pair], sums[2 * pair + 1]));
+      });
+    }
+    __syncwarp();
+    if (lane_id() == 0) count_stored_tile(stored_narrow_rows(problem_, tile, row_chunk()));
+  }
+
   __device__ void note_stored(const OwnEpilogue& epilogue, bool is_last) {
     ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});  // Their end includes a proxy fence.
     if (is_elected()) {
@@ -84,8 +102,8 @@ class Consumer {
     __syncwarp();
   }
 
-  // While a step is multiplied, the warp does a piece of the last tile's epilogue. Narrow tiles do
-  // without, since their time goes to their loads.
+  // While a step is multiplied, the warp does a piece of the last tile's epilogue. Tiles of few
+  // columns do without, since their time goes to their loads.
   template <int kChunks>
   __device__ void multiply(const Tile& tile, float* sums, OwnEpilogue& epilogue) {
     constexpr int kColumns = kChunks * kChunkColumns;

@@ -47,13 +47,17 @@ SendSums describe_send_sums(Frame& frame, Integers formats, const FusedAttribute
   sums.ranks = frame.operand<int32_t>("route", tokens * attributes.top_k);
   if (attributes.is_weighted)
     sums.weights = frame.operand<float>("weights", attributes.arrivals * attributes.top_k);
-  if (attributes.sums_outputs) {
-    require(matmul.result == MatmulResult::kOutputs && matmul.projections == 1 &&
-                !matmul.input_tokens && matmul.activation.kind == ActivationKind::kNone &&
-                !matmul.zeroes_unused_rows && matmul.type == sums.type &&
-                matmul.output_width == token.codec.values_in(token.bytes),
-            "the matmul", "does not give the terms of the sums");
-    sums.terms = matmul.outputs[0];
+  if (attributes.sums_computed_rows) {
+    bool gives_inputs = matmul.result == MatmulResult::kInputs;
+    require(
+        (gives_inputs || (matmul.result == MatmulResult::kOutputs && matmul.projections == 1)) &&
+            !matmul.input_tokens && !matmul.output_tokens &&
+            matmul.activation.kind == ActivationKind::kNone && !matmul.zeroes_unused_rows &&
+            matmul.type == sums.type &&
+            (gives_inputs ? matmul.input_width : matmul.output_width) ==
+                token.codec.values_in(token.bytes),
+        "the matmul", "does not give the terms of the sums");
+    sums.terms = matmul.computed_rows();
   } else {
     sums.terms = frame.operand<char>("the terms", matmul.rows * token.bytes);
   }
@@ -98,8 +102,8 @@ Fused describe_fused(Frame& frame, Integers formats, LendingAttributes lending,
                      MatmulAttributes matmul) {
   Fused call{};
   call.matmul = describe_matmul(frame.all_operands(), frame.all_results(), roles, places, matmul);
-  require(call.matmul.members.size() <= 2 && !call.matmul.narrow && !call.matmul.weight_scales[0],
-          "the matmul", "has arrays that a fused call cannot take");
+  require(call.matmul.members.size() <= 2 && !call.matmul.weight_scales[0], "the matmul",
+          "has arrays that a fused call cannot take");
   call.window_counts = frame.result<uint32_t>("the windows' counts", kRowWindows);
   auto exchange = FusedExchange(attributes.exchange);
   if (exchange == FusedExchange::kFetch) {

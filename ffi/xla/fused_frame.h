@@ -22,7 +22,7 @@ struct FusedAttributes {
   int64_t arrivals;
   int64_t needed_matrices;
   bool is_weighted;
-  bool sums_outputs;  // Whether the terms of the sums are the matmul's outputs, and no operand.
+  bool sums_computed_rows;  // Whether the matmul computes the terms of the sums.
 };
 
 Lending describe_lending(Frame& frame, Integers formats, LendingAttributes attributes);
@@ -45,4 +45,4 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(moe::FusedAttributes, MOE_MEMBER(FusedAttr
                                       MOE_MEMBER(FusedAttributes, arrivals),
                                       MOE_MEMBER(FusedAttributes, needed_matrices),
                                       MOE_MEMBER(FusedAttributes, is_weighted),
-                                      MOE_MEMBER(FusedAttributes, sums_outputs));
+                                      MOE_MEMBER(FusedAttributes, sums_computed_rows));

@@ -42,7 +42,6 @@ mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes
     }
   }
   matmul.group_sizes = checked<int32_t>(buffers.at(Role::kGroupSizes), ffi::S32, {groups});
-  matmul.tile_counter = checked<int32_t>(buffers.at(Role::kTileCounter), ffi::S32, {1});
 
   bool gathers_inputs = buffers.count(Role::kInputTokens);
   bool gathers_outputs = buffers.count(Role::kOutputTokens);
@@ -67,10 +66,16 @@ mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes
       buffers.count(Role::kNarrow) ? dimension(buffers.at(Role::kNarrow), 1) : 0;
   matmul.narrow = buffers.data(Role::kNarrow, 0, type, {rows, rank});
   bool gives_outputs = matmul.result == MatmulResult::kOutputs;
+  auto of_adapter = [&](Role role, int index, bool faces_outputs) {
+    return buffers.data(
+        role, index, type,
+        {groups, faces_outputs ? rank : input_width, faces_outputs ? output_width : rank});
+  };
+  matmul.narrowing = of_adapter(Role::kNarrowing, 0, !gives_outputs);
+  matmul.tile_counter =
+      checked<int32_t>(buffers.at(Role::kTileCounter), ffi::S32, {matmul.counters()});
   for (int i = 0; i < mma::kMostProjections; ++i) {
-    matmul.adapters[i] = buffers.data(
-        Role::kAdapters, i, type,
-        {groups, gives_outputs ? rank : input_width, gives_outputs ? output_width : rank});
+    matmul.adapters[i] = of_adapter(Role::kAdapters, i, gives_outputs);
     matmul.outputs[i] = buffers.data(Role::kOutputs, i, type,
                                      {gathers_outputs ? matmul.tokens : rows, output_width});
     matmul.weight_scales[i] = buffers.data<float>(Role::kWeightScales, i, ffi::F32,
@@ -99,6 +104,9 @@ bool has_fitting_arrays(const MatmulBuffers& buffers, const mma::GroupedMatmul& 
   int adapters = !matmul.narrow ? 0 : gives_outputs ? projections : 1;
   bool takes_adapters = matmul.result != MatmulResult::kWeights && !multiplies_codes;
   if (!has(Role::kAdapters, adapters) || (adapters && !takes_adapters)) return false;
+  bool gathers = matmul.input_tokens || matmul.output_tokens;
+  if (matmul.narrowing && (!adapters || !gathers || is_fp8 || matmul.zeroes_unused_rows))
+    return false;
   if (matmul.output_tokens && (matmul.input_tokens || projections > 1)) return false;
   if (gives_outputs) {
     return !matmul.output_tokens && (has(Role::kBiases, 0) || has(Role::kBiases, projections)) &&

@@ -112,6 +112,7 @@ class MatmulRole(enum.IntEnum):
     NARROW = 16
     ADAPTERS = 17
     ADDENDS = 18
+    NARROWING = 19
 
 
 class MatmulKernels(enum.IntEnum):

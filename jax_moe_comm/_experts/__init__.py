@@ -9,7 +9,7 @@ for fp8 experts. `inference.py` is a forward pass that keeps nothing, for small 
 
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.inference import Inference, Routing, infer
-from jax_moe_comm._experts.passes import can_cross, run_experts
+from jax_moe_comm._experts.passes import run_experts
 from jax_moe_comm._experts.steps import Settings
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "Inference",
     "Routing",
     "Settings",
-    "can_cross",
     "infer",
     "run_experts",
 ]

@@ -2,16 +2,17 @@
 
 Rows are first multiplied by an adapter's `a`, which gives narrow rows. The matmul of the frozen
 matrix then adds the product of those with `b` as one more step, so no wide array is written twice.
-In the backward pass, `b` and `a` swap places.
+In the backward pass, `b` and `a` swap places. The matmuls that gather tokens compute their narrow
+rows themselves, so that they can hide the tokens' exchange.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_moe_comm._experts.steps import Adapter, Matrix, Sorted, Steps
+from jax_moe_comm._experts.steps import Adapter, LowRankTerm, Matrix, Sorted, Steps
 from jax_moe_comm._parts.lora import A, B
 
 Array = jax.Array
@@ -33,32 +34,30 @@ def joined(names: Sequence[str], arrays: Arrays) -> Arrays:
     return arrays
 
 
-def narrow_rows(
-    steps: Steps, rows: Sorted, arrays: Arrays, name: str, inputs: Array
-) -> dict[str, Array]:
-    """By the name "up", whose inputs are the tokens, or "down". Without adapters it is empty."""
-    if name + A not in arrays:
-        return {}
-    # The inputs of "down" are an activation, which has been through this step already.
-    inputs = steps.as_inputs(inputs) if name == "up" else inputs
-    return {name: steps.project(rows, inputs, [arrays[name + A]], [], gathered=name == "up")}
+def among(arrays: Arrays, *names: str) -> Adapter | None:
+    """That of the named projections, once they have been `joined`."""
+    if names[-1] + A not in arrays:
+        return None
+    return Adapter(arrays[names[-1] + A], [arrays[name + B] for name in names])
 
 
-def forwards(arrays: Arrays, narrow: Mapping[str, Array], names: Sequence[str]) -> Adapter | None:
-    """For the matmul of the named projections."""
-    return (
-        Adapter(narrow[names[-1]], [arrays[name + B] for name in names])
-        if names[-1] in narrow
-        else None
-    )
+def of_tokens(steps: Steps, rows: Sorted, adapter: Adapter | None, x: Array) -> LowRankTerm | None:
+    """For the projections of the gathered `x`."""
+    if not adapter:
+        return None
+    narrow = steps.project(rows, steps.as_inputs(x), [adapter.a], [], gathered=True)
+    return LowRankTerm(narrow, adapter.bs)
 
 
 def backwards(
-    steps: Steps, rows: Sorted, arrays: Arrays, names: Sequence[str], cotangents: list[Array]
-) -> Adapter | None:
-    """For the gradient of the named projections' inputs. The cotangent of "down" is by token."""
-    if names[-1] + A not in arrays:
+    steps: Steps,
+    rows: Sorted,
+    adapter: Adapter | None,
+    cotangents: list[Array],
+    gathered: bool = False,
+) -> LowRankTerm | None:
+    """For the gradient of the projections' inputs."""
+    if not adapter:
         return None
-    matrices: list[Matrix] = [[arrays[name + B]] for name in names]
-    narrow = steps.inputs_gradient(rows, cotangents, matrices, gathered="down" in names)
-    return Adapter(narrow, [arrays[names[-1] + A]])
+    matrices: list[Matrix] = [[b] for b in adapter.bs]
+    return LowRankTerm(steps.inputs_gradient(rows, cotangents, matrices, gathered), [adapter.a])

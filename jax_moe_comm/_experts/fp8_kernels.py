@@ -10,10 +10,20 @@ from typing import Any
 import jax
 
 from jax_moe_comm._base.constants import MatmulRole as Role
-from jax_moe_comm._experts import portable
+from jax_moe_comm._experts import adapters, portable
 from jax_moe_comm._experts.kernels import Kernels
-from jax_moe_comm._experts.steps import Adapter, Codes, Matrix, Sorted, output_width
+from jax_moe_comm._experts.steps import (
+    Activated,
+    Adapter,
+    Codes,
+    Differentiated,
+    LowRankTerm,
+    Matrix,
+    Sorted,
+    output_width,
+)
 from jax_moe_comm._matmul import cuda, fp8
+from jax_moe_comm._quantized import Quantized
 
 Array = jax.Array
 
@@ -21,7 +31,7 @@ Array = jax.Array
 @dataclasses.dataclass
 class Fp8Kernels(Kernels):
     def as_inputs(self, values: Array) -> Array:
-        return fp8.values_of(*fp8.quantize_on_kernels(values)).astype(values.dtype)
+        return Quantized(*fp8.quantize_on_kernels(values)).dequantize(values.dtype)
 
     def activate(
         self,
@@ -31,10 +41,11 @@ class Fp8Kernels(Kernels):
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array]]:
+    ) -> Activated:
         like = self._rows_like(output_width(weights[0]))
         codes, scales = cuda.quantized_like(like)
-        operands = self._operands(rows, x, biases, adapter) | {Role.INPUT_TOKENS: [rows.row_tokens]}
+        term = adapters.of_tokens(self, rows, adapter, x)
+        operands = self._operands(rows, x, biases, term) | {Role.INPUT_TOKENS: [rows.row_tokens]}
         likes = {
             Role.ACTIVATED: [codes],
             Role.ACTIVATED_SCALES: [scales],
@@ -42,8 +53,9 @@ class Fp8Kernels(Kernels):
         }
         activation = self.settings.kind._in_kernels()
         results = self._matmul("outputs", rows, weights, operands, likes, activation=activation)
-        activated = fp8.values_of(*results[Role.ACTIVATED], *results[Role.ACTIVATED_SCALES])
-        return activated.astype(like.dtype), results[Role.OUTPUTS]
+        activated = Quantized(*results[Role.ACTIVATED], *results[Role.ACTIVATED_SCALES])
+        narrow = term.narrow if term else None
+        return Activated(activated.dequantize(like.dtype), results[Role.OUTPUTS], narrow)
 
     def project(
         self,
@@ -52,11 +64,11 @@ class Fp8Kernels(Kernels):
         weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         if not isinstance(weights, Codes):
-            return super().project(rows, inputs, weights, biases, gathered, adapter)
-        operands = self._operands(rows, inputs, biases, adapter)
+            return super().project(rows, inputs, weights, biases, gathered, term)
+        operands = self._operands(rows, inputs, biases, term)
         operands[Role.INPUT_TOKENS] = [rows.row_tokens] * gathered
         likes = {Role.OUTPUTS: [self._rows_like(output_width(weights))]}
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
@@ -69,16 +81,16 @@ class Fp8Kernels(Kernels):
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array], Array]:
+    ) -> Differentiated:
         """An epilogue has too few of a row's columns at a time to quantise the activation."""
         return portable.differentiate(self, rows, dy, down, hidden, row_weights, adapter)
 
     def _operands(
-        self, rows: Sorted, inputs: Array, biases: list[Array], adapter: Adapter | None
+        self, rows: Sorted, inputs: Array, biases: list[Array], term: LowRankTerm | None
     ) -> dict[Role, Any]:
         codes, scales = fp8.quantize_on_kernels(inputs)
         operands = {Role.INPUTS: [codes], Role.INPUT_SCALES: [scales], Role.BIASES: biases}
-        if adapter:
-            products = (self.project(rows, adapter.narrow, [b], []) for b in adapter.matrices)
+        if term:
+            products = (self.project(rows, term.narrow, [b], []) for b in term.matrices)
             operands[Role.ADDENDS] = list(products)
         return operands

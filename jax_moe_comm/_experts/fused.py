@@ -15,7 +15,7 @@ from jax_moe_comm._base.constants import FusedExchange
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.kernels import Kernels
-from jax_moe_comm._experts.steps import Adapter, Matrices, Matrix, Sorted, Tree, output_width
+from jax_moe_comm._experts.steps import Matrices, Sorted, Tree
 from jax_moe_comm._matmul.product import Kind
 from jax_moe_comm._plan import Team
 from jax_moe_comm._transports.cuda import fused
@@ -82,17 +82,11 @@ class Fused(Kernels):
             lambda: Kernels.sum_and_send_back(self, rows, terms, weights),
         )[0]
 
-    def project_and_send_back(
-        self,
-        rows: Sorted,
-        inputs: Array,
-        matrix: Matrix,
-        biases: list[Array],
-        weights: Array,
-        adapter: Adapter | None,
+    def multiply_and_send_back(
+        self, rows: Sorted, multiply: Callable[[], Array], width: int, weights: Array | None
     ) -> Array:
-        total = self.sum_and_send_back(rows, self._rows_like(output_width(matrix)), weights)
-        self.project(rows, inputs, matrix, biases, adapter=adapter)
+        total = self.sum_and_send_back(rows, self._rows_like(width), weights)
+        multiply()
         return total
 
     def finish(self, results: Tree) -> Tree:

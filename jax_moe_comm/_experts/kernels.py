@@ -10,8 +10,11 @@ import numpy as np
 from jax_moe_comm._base.constants import CHUNK_COLUMNS, SORT_RUNS, PassRole
 from jax_moe_comm._base.constants import MatmulRole as Role
 from jax_moe_comm._experts.steps import (
+    Activated,
     Adapter,
     Codes,
+    Differentiated,
+    LowRankTerm,
     Matrix,
     Members,
     Settings,
@@ -48,8 +51,8 @@ def summing_roles(rows: Sorted, terms: Any, weights: Any) -> dict[PassRole, Any]
     }
 
 
-def _adapter_roles(adapter: Adapter | None) -> dict[Role, list[Array]]:
-    return {Role.NARROW: [adapter.narrow], Role.ADAPTERS: adapter.matrices} if adapter else {}
+def _term_roles(term: LowRankTerm | None) -> dict[Role, list[Array]]:
+    return {Role.NARROW: [term.narrow], Role.ADAPTERS: term.matrices} if term else {}
 
 
 @dataclasses.dataclass
@@ -69,14 +72,17 @@ class Kernels(Steps):
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array]]:
+    ) -> Activated:
         like = self._rows_like(output_width(weights[0]))
         operands = {Role.INPUTS: [x], Role.INPUT_TOKENS: [rows.row_tokens], Role.BIASES: biases}
-        operands |= _adapter_roles(adapter)
         likes = {Role.ACTIVATED: [like], Role.OUTPUTS: [like] * len(weights) * keeps_hidden}
+        if adapter:
+            operands |= {Role.NARROWING: [adapter.a], Role.ADAPTERS: adapter.bs}
+            likes[Role.NARROW] = [self._rows_like(adapter.a.shape[2])]
         activation = self.settings.kind._in_kernels()
         results = self._matmul("outputs", rows, weights, operands, likes, activation=activation)
-        return results[Role.ACTIVATED][0], results[Role.OUTPUTS]
+        narrow = results[Role.NARROW][0] if adapter else None
+        return Activated(results[Role.ACTIVATED][0], results[Role.OUTPUTS], narrow)
 
     def project(
         self,
@@ -85,11 +91,11 @@ class Kernels(Steps):
         weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         tokens = [rows.row_tokens] * gathered
         operands = {Role.INPUTS: [inputs], Role.INPUT_TOKENS: tokens, Role.BIASES: biases}
-        operands |= _adapter_roles(adapter)
+        operands |= _term_roles(term)
         likes = {Role.OUTPUTS: [self._rows_like(output_width(weights))]}
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
 
@@ -107,24 +113,26 @@ class Kernels(Steps):
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array], Array]:
+    ) -> Differentiated:
         width = input_width(down)
         operands = {
             Role.OUTPUTS: [dy],
             Role.OUTPUT_TOKENS: [rows.row_tokens],
             Role.HIDDEN: hidden,
             Role.ROW_WEIGHTS: [row_weights],
-            **_adapter_roles(adapter),
         }
         likes = {
             Role.INPUTS: [self._rows_like(width)],
             Role.HIDDEN_GRADIENTS: [self._rows_like(width)] * len(hidden),
             Role.DOTS: [Like((-(-width // CHUNK_COLUMNS), self.settings.rows), np.float32)],
         }
+        if adapter:
+            operands |= {Role.NARROWING: adapter.bs, Role.ADAPTERS: [adapter.a]}
+            likes[Role.NARROW] = [self._rows_like(adapter.a.shape[2])]
         activation = self.settings.kind._in_kernels()
         results = self._matmul("inputs", rows, [down], operands, likes, activation=activation)
-        dots = results[Role.DOTS][0].sum(0)
-        return results[Role.INPUTS][0], results[Role.HIDDEN_GRADIENTS], dots
+        dots, narrow = results[Role.DOTS][0].sum(0), results[Role.NARROW][0] if adapter else None
+        return Differentiated(results[Role.INPUTS][0], results[Role.HIDDEN_GRADIENTS], dots, narrow)
 
     def inputs_gradient(
         self,
@@ -132,11 +140,11 @@ class Kernels(Steps):
         outputs: list[Array],
         weights: list[Matrix],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         likes = {Role.INPUTS: [self._rows_like(input_width(weights[0]))]}
         operands = {Role.OUTPUTS: outputs, Role.OUTPUT_TOKENS: [rows.row_tokens] * gathered}
-        operands |= _adapter_roles(adapter)
+        operands |= _term_roles(term)
         return self._matmul("inputs", rows, weights, operands, likes)[Role.INPUTS][0]
 
     def weights_gradient(

@@ -13,7 +13,6 @@ exchange the rest.
 
 import dataclasses
 import functools
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -27,10 +26,19 @@ from jax_moe_comm._experts import adapters, regroup
 from jax_moe_comm._experts.exchanges import Crossing
 from jax_moe_comm._experts.portable import Portable
 from jax_moe_comm._experts.primitive import run
-from jax_moe_comm._experts.steps import Codes, Settings, Sorted, Steps, output_width, sorted_like
+from jax_moe_comm._experts.steps import (
+    Activated,
+    Codes,
+    LowRankTerm,
+    Settings,
+    Sorted,
+    Steps,
+    output_width,
+    sorted_like,
+)
 from jax_moe_comm._matmul import fp8
 from jax_moe_comm._ops.names import name_hidden, name_route, name_rows
-from jax_moe_comm._parts.lora import A, B, has_adapters
+from jax_moe_comm._parts.lora import A, B
 from jax_moe_comm._parts.quantization import SCALES, is_quantized
 
 Array = jax.Array
@@ -54,16 +62,11 @@ def run_experts(
     return _weighted_sums(settings, rows, arrays), rows.group_sizes
 
 
-def can_cross(names: Collection[str]) -> bool:
-    """Whether experts with arrays of these names may have a `Crossing`."""
-    return not (has_adapters(names) or is_quantized(names))
-
-
 class _Kept(NamedTuple):
     """What the forward pass computes for the backward pass."""
 
     hidden: list[Array]  # The pre-activations.
-    narrow: dict[str, Array]  # The adapters' narrow rows, as in `adapters.narrow_rows`.
+    narrow: dict[str, Array]  # Any adapters' narrow rows, by the names "up" and "down".
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -153,27 +156,30 @@ def _up(
     needed = _some(arrays, *steps.settings.kind._inputs)
     x, matrices = steps.fetch(rows, arrays["x"], needed, later=_some(arrays, "down"))
     fetched = {"x": x, "down": matrices["down"][1:]} if rows.crossing else {}
-    activated, (hidden, narrow) = _activate(
-        steps, rows, {**arrays, **matrices, "x": x}, keeps_hidden
-    )
-    narrow |= adapters.narrow_rows(steps, rows, arrays, "down", activated)
-    return activated, _Kept(hidden, narrow), fetched
+    activated, hidden, of_up = _activate(steps, rows, {**arrays, **matrices, "x": x}, keeps_hidden)
+    narrow = _narrow_of_down(steps, rows, arrays, activated)
+    return activated, _Kept(hidden, narrow if of_up is None else narrow | {"up": of_up}), fetched
 
 
-def _activate(
-    steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool
-) -> tuple[Array, _Kept]:
-    names, x = steps.settings.kind._inputs, arrays["x"]
+def _activate(steps: Steps, rows: Sorted, arrays: Arrays, keeps_hidden: bool) -> Activated:
+    names = steps.settings.kind._inputs
     weights, biases = [arrays[name] for name in names], _biases(arrays, *names)
-    narrow = adapters.narrow_rows(steps, rows, arrays, "up", x)
-    adapter = adapters.forwards(arrays, narrow, names)
-    activated, hidden = steps.activate(rows, x, weights, biases, keeps_hidden, adapter)
-    return activated, _Kept(hidden, narrow)
+    adapter = adapters.among(arrays, *names)
+    return steps.activate(rows, arrays["x"], weights, biases, keeps_hidden, adapter)
+
+
+def _narrow_of_down(steps: Steps, rows: Sorted, arrays: Arrays, activated: Array) -> Arrays:
+    if "down" + A not in arrays:
+        return {}
+    return {"down": steps.project(rows, activated, [arrays["down" + A]], [])}
 
 
 def _down(steps: Steps, rows: Sorted, activated: Array, narrow: Arrays, arrays: Arrays) -> Array:
-    operands = activated, arrays["down"], _biases(arrays, "down"), arrays["weights"]
-    return steps.project_and_send_back(rows, *operands, adapters.forwards(arrays, narrow, ["down"]))
+    term = LowRankTerm(narrow["down"], [arrays["down" + B]]) if narrow else None
+    operands = rows, activated, arrays["down"], _biases(arrays, "down")
+    multiply = functools.partial(steps.project, *operands, term=term)
+    width = output_width(arrays["down"])
+    return steps.multiply_and_send_back(rows, multiply, width, arrays["weights"])
 
 
 def _tangent(steps: Steps, rows: Sorted, arrays: Arrays, kept: _Kept, changes: Arrays) -> Array:
@@ -188,11 +194,11 @@ def _tangent(steps: Steps, rows: Sorted, arrays: Arrays, kept: _Kept, changes: A
     changed, here = _some(arrays, *changes), rows._replace(crossing=None)
 
     def up(changed: Arrays) -> list[Array]:
-        return _activate(portable, here, arrays | changed, keeps_hidden=True)[1].hidden
+        return _activate(portable, here, arrays | changed, keeps_hidden=True).hidden
 
     def down(hidden: list[Array], changed: Arrays) -> Array:
         activated = portable.activation(here, hidden)
-        narrow = adapters.narrow_rows(portable, here, arrays | changed, "down", activated)
+        narrow = _narrow_of_down(portable, here, arrays | changed, activated)
         return _down(portable, here, activated, narrow, arrays | changed)
 
     d_hidden = jax.jvp(up, (changed,), (changes,))[1]
@@ -209,18 +215,20 @@ def _backward(
 ) -> Arrays:
     """The gradients of the `wanted` arrays. The others cost no kernel.
 
-    Each exchange is followed by a matmul that can hide it, but for the last.
+    Each exchange is followed by a matmul that can hide it, but for the last. If the matrices are
+    frozen, only two such matmuls are left, and they hide what those of the forward pass do.
     """
     settings = steps.settings
     gradients: Arrays = {}
     names, slots = settings.kind._inputs, (settings.slots,)
     row_weights = regroup.choices_to_rows(rows, arrays["weights"])
-    dy, matrices = steps.fetch(rows, dy, _some(arrays, "down"), later={})
-    down_adapter = adapters.backwards(steps, rows, arrays, ["down"], [dy])
-    weighted, d_hidden, dots = steps.differentiate(
-        rows, dy, matrices["down"], kept.hidden, row_weights, down_adapter
+    is_frozen = not any(name in wanted for name in (*names, "down"))
+    for_x = _some(arrays, *names) if "x" in wanted else {}
+    dy, matrices = steps.fetch(rows, dy, _some(arrays, "down"), later=for_x if is_frozen else {})
+    weighted, d_hidden, dots, d_narrow = steps.differentiate(
+        rows, dy, matrices["down"], kept.hidden, row_weights, adapters.among(arrays, "down")
     )
-    up_adapter = adapters.backwards(steps, rows, arrays, names, d_hidden)
+    term = adapters.backwards(steps, rows, adapters.among(arrays, *names), d_hidden)
 
     def of_inputs(suffix: str, inputs: Array, members: tuple[int, ...], gathered: Any) -> Arrays:
         """For the arrays of the first projections, in one kernel."""
@@ -240,18 +248,22 @@ def _backward(
             "down": steps.weights_gradient(rows, weighted, [dy], settings.members, "outputs")[0]
         }
 
-    # Nothing hides the return of the last gradient, so that is the smaller if it can hide the sums.
-    is_wide = weighted.shape[1] >= INNER_WIDTH_THAT_HIDES_SUMS
-    first, last = (of_up, of_down) if is_wide else (of_down, of_up)
-    if "x" in wanted:
-        matrices = steps.borrow(rows, _some(arrays, *names))
-    gradients |= steps.give_back(rows, first())
-    if "x" in wanted:
-        terms = steps.inputs_gradient(
-            rows, d_hidden, [matrices[name] for name in names], adapter=up_adapter
-        )
-        gradients["x"] = steps.sum_and_send_back(rows, terms, None)
-    gradients |= steps.give_back(rows, last())
+    def of_rows() -> Array:
+        return steps.inputs_gradient(rows, d_hidden, [matrices[n] for n in names], term=term)
+
+    if not is_frozen:
+        # Nothing hides the return of the last gradient, so that is the smaller if it can hide the
+        # sums.
+        is_wide = weighted.shape[1] >= INNER_WIDTH_THAT_HIDES_SUMS
+        first, last = (of_up, of_down) if is_wide else (of_down, of_up)
+        if for_x:
+            matrices = steps.borrow(rows, for_x)
+        gradients |= steps.give_back(rows, first())
+        if for_x:
+            gradients["x"] = steps.sum_and_send_back(rows, of_rows(), None)
+        gradients |= steps.give_back(rows, last())
+    elif for_x:
+        gradients["x"] = steps.multiply_and_send_back(rows, of_rows, dy.shape[1], None)
     if "weights" in wanted:
         for bias in _biases(arrays, "down"):  # It is part of the output that a weight scales.
             dots += steps.project(rows, dy, [bias[..., None]], [], gathered=True)[:, 0].astype(
@@ -266,10 +278,10 @@ def _backward(
     # A bias is like a matrix of one row, whose input is 1.
     gradients |= of_inputs("_bias", jnp.ones((settings.rows, 1), settings.dtype), slots, None)
     add("down_bias", row_weights[:, None].astype(settings.dtype), dy, "outputs")
-    if up_adapter and down_adapter:
-        add("up" + A, steps.as_inputs(arrays["x"]), up_adapter.narrow, "inputs")
+    if term and d_narrow is not None:
+        add("up" + A, steps.as_inputs(arrays["x"]), term.narrow, "inputs")
         gradients |= of_inputs(B, kept.narrow["up"], slots, None)
-        add("down" + A, weighted, down_adapter.narrow, None)
+        add("down" + A, weighted, d_narrow, None)
         scaled = row_weights[:, None] * kept.narrow["down"].astype(row_weights.dtype)
         add("down" + B, scaled.astype(settings.dtype), dy, "outputs")
     return {n: each[0][:, 0] if n.endswith("_bias") else each for n, each in gradients.items()}

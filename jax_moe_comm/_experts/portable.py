@@ -11,10 +11,13 @@ from jax import lax
 
 from jax_moe_comm._base.indexing import count, exclusive_sum, pick_rows, positions_in_buckets, put
 from jax_moe_comm._base.sharding import vary_alike
-from jax_moe_comm._experts import regroup
+from jax_moe_comm._experts import adapters, regroup
 from jax_moe_comm._experts.steps import (
+    Activated,
     Adapter,
     Codes,
+    Differentiated,
+    LowRankTerm,
     Matrix,
     Members,
     Settings,
@@ -56,9 +59,11 @@ class Portable(Steps):
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array]]:
-        hidden = self.projections(rows, regroup.tokens_to_rows(rows, x), weights, biases, adapter)
-        return self.activation(rows, hidden), hidden if keeps_hidden else []
+    ) -> Activated:
+        term = adapters.of_tokens(self, rows, adapter, x)
+        hidden = self.projections(rows, regroup.tokens_to_rows(rows, x), weights, biases, term)
+        narrow = term.narrow if term else None
+        return Activated(self.activation(rows, hidden), hidden if keeps_hidden else [], narrow)
 
     def activation(self, rows: Sorted, hidden: list[Array]) -> Array:
         return self.as_inputs(_wide_activation(self, rows, hidden)).astype(self.settings.dtype)
@@ -70,10 +75,10 @@ class Portable(Steps):
         weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         inputs = regroup.tokens_to_rows(rows, inputs) if gathered else inputs
-        return self.projections(rows, inputs, [weights], biases, adapter)[0]
+        return self.projections(rows, inputs, [weights], biases, term)[0]
 
     def sum_by_token(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
         if weights is None:
@@ -89,7 +94,7 @@ class Portable(Steps):
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array], Array]:
+    ) -> Differentiated:
         return differentiate(self, rows, dy, down, hidden, row_weights, adapter)
 
     def inputs_gradient(
@@ -98,7 +103,7 @@ class Portable(Steps):
         outputs: list[Array],
         weights: list[Matrix],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         outputs = [regroup.tokens_to_rows(rows, each) if gathered else each for each in outputs]
         if codes := _codes_among(weights):
@@ -110,8 +115,8 @@ class Portable(Steps):
         else:
             arrays: dict[Kind, Any] = {"weights": jax.tree.leaves(weights), "outputs": outputs}
             (total,) = _compute(self.settings.product("inputs", weights), rows, arrays)
-        if adapter:
-            total += self.inputs_gradient(rows, [adapter.narrow], [adapter.matrices])
+        if term:
+            total += self.inputs_gradient(rows, [term.narrow], [term.matrices])
         return total
 
     def weights_gradient(
@@ -134,7 +139,7 @@ class Portable(Steps):
         inputs: Array,
         weights: list[Matrix],
         biases: list[Array],
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> list[Array]:
         if codes := _codes_among(weights):
             values, dtype = fp8.as_quantized(inputs), self.settings.dtype
@@ -142,11 +147,9 @@ class Portable(Steps):
         else:
             arrays: dict[Kind, Any] = {"inputs": [inputs], "weights": jax.tree.leaves(weights)}
             results = _compute(self.settings.product("outputs", weights), rows, arrays)
-        if adapter:
-            terms = self.projections(
-                rows, adapter.narrow, [[each] for each in adapter.matrices], []
-            )
-            results = list(map(lax.add, results, terms))
+        if term:
+            added = self.projections(rows, term.narrow, [[each] for each in term.matrices], [])
+            results = list(map(lax.add, results, added))
         for i, bias in enumerate(biases):
             results[i] += row_biases(bias, rows.group_sizes, self.settings.rows)
         return results
@@ -160,14 +163,16 @@ def differentiate(
     hidden: list[Array],
     row_weights: Array,
     adapter: Adapter | None,
-) -> tuple[Array, list[Array], Array]:
+) -> Differentiated:
     """`Steps.differentiate`, as JAX around another step."""
     activated, pull_back = jax.vjp(functools.partial(_wide_activation, steps, rows), hidden)
     activated = steps.as_inputs(activated)
-    gradient = steps.inputs_gradient(rows, [dy], [down], gathered=True, adapter=adapter)
+    term = adapters.backwards(steps, rows, adapter, [dy], gathered=True)
+    gradient = steps.inputs_gradient(rows, [dy], [down], gathered=True, term=term)
     gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
     (d_hidden,) = pull_back(factors * gradient)
-    return (factors * activated).astype(dy.dtype), d_hidden, (gradient * activated).sum(1)
+    weighted, dots = (factors * activated).astype(dy.dtype), (gradient * activated).sum(1)
+    return Differentiated(weighted, d_hidden, dots, term.narrow if term else None)
 
 
 def _wide_activation(steps: Steps, rows: Sorted, hidden: list[Array]) -> Array:

@@ -6,7 +6,7 @@ the weights of the spare slots.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -91,10 +91,32 @@ class Sorted(NamedTuple):
 
 
 class Adapter(NamedTuple):
+    """Adds `a @ bs[i]` to the matrix of projection i. Each array has all slots."""
+
+    a: Array
+    bs: list[Array]
+
+
+class LowRankTerm(NamedTuple):
     """Adds `narrow @ matrices[i]` to projection i, or `narrow @ matrices[0].T` to a gradient."""
 
     narrow: Array  # [M, rank]
-    matrices: list[Array]  # Each has all slots.
+    matrices: list[Array]
+
+
+class Activated(NamedTuple):
+    rows: Array
+    hidden: list[Array]  # The pre-activations, if they are kept.
+    narrow: Array | None  # With an adapter, the gathered `x @ a`.
+
+
+class Differentiated(NamedTuple):
+    """With a = activation(hidden), s for the `[M]` weights and g = gathered dy @ down.T."""
+
+    weighted: Array  # s * a
+    d_hidden: list[Array]  # The gradients of `hidden`, from s * g.
+    dots: Array  # [M]: g . a
+    narrow: Array | None  # With an adapter, the gathered `dy @ b.T`.
 
 
 class Steps(Protocol):
@@ -121,8 +143,8 @@ class Steps(Protocol):
         biases: list[Array],
         keeps_hidden: bool,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array]]:
-        """The activation of the gathered `x`'s projections, and those if it `keeps_hidden`.
+    ) -> Activated:
+        """The activation of the gathered `x`'s projections.
 
         Here and in `differentiate`, the activation has been through `as_inputs`.
         """
@@ -134,7 +156,7 @@ class Steps(Protocol):
         weights: Matrix,
         biases: list[Array],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         """`inputs @ weights`, plus the bias if there is one."""
 
@@ -149,11 +171,8 @@ class Steps(Protocol):
         hidden: list[Array],
         row_weights: Array,
         adapter: Adapter | None = None,
-    ) -> tuple[Array, list[Array], Array]:
-        """With a = activation(hidden), s for the `[M]` weights and g = gathered dy @ down.T:
-
-        Returns s * a, the gradients of `hidden` from s * g, and the `[M]` dot products g . a.
-        """
+    ) -> Differentiated:
+        """The gradient of `down`'s inputs, taken on through the activation."""
 
     def inputs_gradient(
         self,
@@ -161,7 +180,7 @@ class Steps(Protocol):
         outputs: list[Array],
         weights: list[Matrix],
         gathered: bool = False,
-        adapter: Adapter | None = None,
+        term: LowRankTerm | None = None,
     ) -> Array:
         """The sum of `outputs[i] @ weights[i].T`."""
 
@@ -210,17 +229,11 @@ class Steps(Protocol):
     def sum_and_send_back(self, rows: Sorted, terms: Array, weights: Array | None) -> Array:
         return self.send_back(rows, self.sum_by_token(rows, terms, weights))
 
-    def project_and_send_back(
-        self,
-        rows: Sorted,
-        inputs: Array,
-        matrix: Matrix,
-        biases: list[Array],
-        weights: Array,
-        adapter: Adapter | None,
+    def multiply_and_send_back(
+        self, rows: Sorted, multiply: Callable[[], Array], width: int, weights: Array | None
     ) -> Array:
-        terms = self.project(rows, inputs, matrix, biases, adapter=adapter)
-        return self.sum_and_send_back(rows, terms, weights)
+        """`multiply` is one step, which gathers nothing, and gives terms of that width."""
+        return self.sum_and_send_back(rows, multiply(), weights)
 
     def finish(self, results: Tree) -> Tree:
         return results

@@ -1,6 +1,7 @@
 """The experts in one rank's slots, which turn the rows that it receives into results."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from jax_moe_comm._matmul import fp8
 from jax_moe_comm._matmul.groups import row_biases, zero_unused
 from jax_moe_comm._parts import experts
 from jax_moe_comm._parts.experts import ExpertKind
-from jax_moe_comm._parts.lora import has_adapters
+from jax_moe_comm._parts.lora import has_adapters, is_adapter
 from jax_moe_comm._parts.quantization import SCALES, is_codes_or_scales, is_quantized
 from jax_moe_comm._parts.weights import MATRICES
 
@@ -58,28 +59,37 @@ def by_slot(
     group: Group, params: Params, spare_experts: Array | None, borrows_matrices: bool
 ) -> dict[str, Any]:
     """A built-in kind's arrays as `run_experts` takes them, with the spare slots' borrowed."""
-    small = {name: weight for name, weight in params.items() if name not in MATRICES}
-    matrices = {name: weight for name, weight in params.items() if name not in small}
-    if small and spare_experts is not None:
-        small = joined_with_borrowed(group, small, spare_experts)
-    # The matmul takes own and borrowed matrices apart, which spares a copy.
-    if spare_experts is None or not borrows_matrices:
-        members = {name: [weight] for name, weight in matrices.items()}
-    elif group._team.is_on_cpus:
-        borrowed = _borrowed_together(group, list(matrices.values()), spare_experts)
-        members = {n: [w, b] for (n, w), b in zip(matrices.items(), borrowed, strict=True)}
-    else:
-        team = group._team_for("routed_experts")
-        members = {n: own_and_borrowed(team, w, spare_experts) for n, w in matrices.items()}
-    return members | small
-
-
-def _borrowed_together(group: Group, matrices: list[Array], spare_experts: Array) -> list[Array]:
-    """On CPUs every round of a call is written out, so one call compiles much sooner than three."""
-    stacked = jnp.stack([matrix.reshape(len(matrix), -1) for matrix in matrices], 1)
+    matrices = {name: weight for name, weight in params.items() if name in MATRICES}
+    adapters = {name: weight for name, weight in params.items() if is_adapter(name)}
+    others = {n: weight for n, weight in params.items() if n not in matrices | adapters}
+    members = {name: [weight] for name, weight in matrices.items()}
+    if spare_experts is None:
+        return members | adapters | others
     team = group._team_for("routed_experts")
-    parts = jnp.unstack(own_and_borrowed(team, stacked, spare_experts)[1], axis=1)
-    return [part.reshape(matrix.shape) for part, matrix in zip(parts, matrices, strict=True)]
+    if others:
+        others = joined_with_borrowed(group, others, spare_experts)
+    if adapters:  # They are small, so a call for each would cost more than the copies here.
+        together = jnp.concatenate(own_and_borrowed(team, _packed(adapters), spare_experts))
+        adapters = _unpacked(together, adapters)
+    # The matmul takes own and borrowed matrices apart, which spares a copy.
+    if borrows_matrices and team.is_on_cpus:
+        # There every round of a call is written out, so one call compiles much sooner than three.
+        borrowed = _unpacked(own_and_borrowed(team, _packed(matrices), spare_experts)[1], matrices)
+        members = {name: [weight, borrowed[name]] for name, weight in matrices.items()}
+    elif borrows_matrices:
+        members = {n: own_and_borrowed(team, w, spare_experts) for n, w in matrices.items()}
+    return members | adapters | others
+
+
+def _packed(arrays: Params) -> Array:
+    """A matrix with a row for each slot."""
+    return jnp.concatenate([lax.collapse(array, 1) for array in arrays.values()], 1)
+
+
+def _unpacked(matrix: Array, likes: Params) -> dict[str, Array]:
+    parts = lax.split(matrix, [math.prod(like.shape[1:]) for like in likes.values()], 1)
+    pairs = zip(likes.items(), parts, strict=True)
+    return {name: part.reshape(len(part), *like.shape[1:]) for (name, like), part in pairs}
 
 
 def batched(kind: ExpertKind, params: Params, rows: Array) -> Array:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax_moe_comm._base import checks, sharding
 from jax_moe_comm._base.constants import MATMUL_WIDTH_MULTIPLE
 from jax_moe_comm._base.wires import check_wire
-from jax_moe_comm._experts import can_cross
 from jax_moe_comm._group import Group
 from jax_moe_comm._layer import dropless, inference, local_experts
 from jax_moe_comm._layer.local_experts import ExpertFunction
@@ -133,7 +132,8 @@ def _dropless(
     wire: str | None,
     weight_inputs: bool,
 ) -> tuple[Array, Usage]:
-    can_fuse = _can_fuse(ep._team, x.dtype, params["up"].shape[1:]) and can_cross(params)
+    is_quantized = quantization.is_quantized(params)
+    can_fuse = not is_quantized and _can_fuse(ep._team, x.dtype, params["up"].shape[1:])
     general = functools.partial(
         dropless.through_experts,
         ep,
@@ -151,7 +151,7 @@ def _dropless(
     quick: Callable[..., Any]
     if is_small_batch(ep, x, ids.shape[1], params, wire):
         quick = of_small_batch
-    elif quantization.is_quantized(params) and inference.has_kernels(ep._team, x.dtype, params):
+    elif is_quantized and inference.has_kernels(ep._team, x.dtype, params):
         quick = functools.partial(general, keeps_codes=True)
     else:
         return general(x, ids, weights, params)

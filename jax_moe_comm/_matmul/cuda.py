@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_moe_comm._base import constants
 from jax_moe_comm._base.constants import (
+    CHUNK_COLUMNS,
     FP8_WIDTH_MULTIPLE,
     MATMUL_WIDTH_MULTIPLE,
     ActivationKind,
@@ -35,9 +36,11 @@ DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
 KERNELS_VARIABLE = "JAX_MOE_COMM_MATMUL"
 _TF32_PRECISIONS = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"
 # The dimensions that are widths, for the arrays that have any.
-_WIDTHS = {Role.WEIGHTS: 2, Role.ADAPTERS: 2, Role.NARROW: 1, Role.ADDENDS: 1} | dict.fromkeys(
-    (Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.ACTIVATED, Role.HIDDEN, Role.HIDDEN_GRADIENTS), 1
-)
+_WIDTHS = {
+    **dict.fromkeys((Role.WEIGHTS, Role.ADAPTERS, Role.NARROWING), 2),
+    **dict.fromkeys((Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.ADDENDS, Role.NARROW), 1),
+    **dict.fromkeys((Role.ACTIVATED, Role.HIDDEN, Role.HIDDEN_GRADIENTS), 1),
+}
 _FLOPS_PER_NS = 600_000
 # With few rows, reading the weights takes as long as multiplying this many would.
 _ROWS_PER_READ = 160
@@ -109,7 +112,8 @@ def grouped_matmul(
     given = [(role, array) for role in operands for array in operands[role]]
     given.append((Role.GROUP_SIZES, sizes))
     wanted = [(role, like) for role in results for like in results[role]]
-    wanted.append((Role.TILE_COUNTER, Like((1,), np.int32)))
+    counters = 1 + (Role.NARROWING in operands) * (product.groups + product.rows // CHUNK_COLUMNS)
+    wanted.append((Role.TILE_COUNTER, Like((counters,), np.int32)))
 
     rows = max(expected_rows, _ROWS_PER_READ * min(expected_rows, product.groups))
     flops = 2 * projections * rows * product.input_width * product.output_width

@@ -84,11 +84,6 @@ def quantize_on_kernels(rows: Array) -> tuple[Array, Array]:
     return codes[:, : rows.shape[1]], scales
 
 
-def values_of(codes: Array, scales: Array) -> Array:
-    """Quantised rows in float32."""
-    return codes.astype(jnp.float32) * scales.repeat(FP8_BLOCK, 1)[:, : codes.shape[1]]
-
-
 def quantize_matrix(matrix: Array) -> tuple[Array, Array]:
     """Its codes and its scales."""
     padded = jnp.pad(matrix.astype(jnp.float32), [(0, -size % FP8_BLOCK) for size in matrix.shape])

@@ -244,7 +244,7 @@ def _in_rounds(
         return merge(turn, result, run(turn))
 
     needed = (jnp.where(domains >= 0, places, 0).max(initial=room - 1) - room) // further + 2
-    needed = lax.pmax(after_inner_barrier(path.team, path.collective, needed), path.team.axes)
+    needed = lax.pmax(needed, path.team.axes)
     first = vary(first, varying_axes(placement.ranks))
     return rounds.repeat(run_further, first, range(1, 1 + -((room - tokens) // further)), needed)
 

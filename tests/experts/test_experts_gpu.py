@@ -29,6 +29,7 @@ GPU_CASES = [
     Case(500, 3, 72, 264, (4,), "swiglu", "float32"),
     Case(1100, 4, 520, 328, (3, 3), "gelu", rank=16),
     Case(300, 2, 136, 200, (5,), "relu", "float16", rank=75),
+    Case(700, 3, 264, 584, (2, 2), rank=168),
     Case(90, 2, 40, 72, (2, 1), "limited", "float32", rank=21),
     Case(1100, 4, 528, 400, (3, 3), rank=16, is_fp8=True),
     Case(300, 2, 136, 203, (5,), "relu", "float16", rank=75, is_fp8=True),
@@ -78,7 +79,7 @@ def both_passes(case):
 
 
 def check_same_bits():
-    case, rng = Case(4096, 8, 1024, 768, (8,)), np.random.default_rng(0)
+    case, rng = Case(4096, 8, 1024, 768, (8,), rank=16), np.random.default_rng(0)
     operands = jax.device_put((np.int32(next(case.draw_ids(rng))), case.draw_arrays(rng)))
     run = both_passes(case)
     first = run(*operands)

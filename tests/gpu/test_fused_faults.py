@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 from jax_moe_comm._base.constants import DelayPoint
+from jax_moe_comm._parts.weights import MATRICES
 
 from cases import assert_same, by_rank
 from fused_cases import Case
@@ -20,6 +21,8 @@ from trouble import lined_up, own
 pytestmark = pytest.mark.rigs("direct")
 
 CASE = Case(ranks=3, tokens=400, hidden=264)
+WITH_ADAPTERS = dataclasses.replace(CASE, rank=8, frozen=MATRICES)
+in_both_cases = pytest.mark.parametrize("case", [CASE, WITH_ADAPTERS], ids=["weights", "adapters"])
 
 
 def count_right_steps(rig, case, steps, points, beside=None, group_options=(), **delays):
@@ -52,8 +55,9 @@ def count_right_steps(rig, case, steps, points, beside=None, group_options=(), *
 
 @pytest.mark.timed
 @pytest.mark.any_rig
-def test_random_delays_everywhere(rig, delays):
-    case = dataclasses.replace(CASE, ranks=max(rig.most_side_by_side(), 3))
+@in_both_cases
+def test_random_delays_everywhere(rig, delays, case):
+    case = dataclasses.replace(case, ranks=max(rig.most_side_by_side(), 3))
     steps = 6 if rig.takes_turns(case.ranks) else 300
     assert (count_right_steps(rig, case, steps, list(DelayPoint), random_ns=40_000) == steps).all()
 
@@ -65,8 +69,9 @@ def test_random_delays_everywhere(rig, delays):
     ids=lambda point: point.name,
 )
 @pytest.mark.any_rig
-def test_each_kernel_waits_for_the_other(rig, delays, point):
-    case = dataclasses.replace(CASE, style="one expert")  # Most rows are then in spare slots.
+@in_both_cases
+def test_each_kernel_waits_for_the_other(rig, delays, point, case):
+    case = dataclasses.replace(case, style="one expert")  # Most rows are then in spare slots.
     assert (count_right_steps(rig, case, 4, [point], fixed_ns=300_000) == 4).all()
 
 
@@ -78,8 +83,9 @@ def test_one_block_may_do_all_of_the_exchange(rig, delays):
 
 @pytest.mark.timed
 @pytest.mark.rigs("threads-direct")
-def test_beside_a_long_matmul(rig):
-    assert (count_right_steps(rig, CASE, 4, [], beside=long_matmuls) == 4).all()
+@in_both_cases
+def test_beside_a_long_matmul(rig, case):
+    assert (count_right_steps(rig, case, 4, [], beside=long_matmuls) == 4).all()
 
 
 @pytest.mark.rigs("processes-direct")
@@ -109,11 +115,19 @@ def test_in_a_loop_beside_nccl_and_another_group(rig):
 
 
 @pytest.mark.timed
-@pytest.mark.parametrize("trouble", ["absent", "stalled", "other widths"])
-def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble):
-    """Rank 1 takes part in the routing, so the first call to fail is a fused one."""
+@pytest.mark.parametrize(
+    ("trouble", "case"),
+    [
+        ("absent", CASE),
+        ("absent", WITH_ADAPTERS),
+        ("stalled", dataclasses.replace(CASE, kind="clamped")),
+        ("other widths", CASE),
+    ],
+    ids=["absent", "absent, with adapters", "stalled", "other widths"],
+)
+def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble, case):
+    """Rank 1 takes part in the routing, so the first call to fail is fused, or lends adapters."""
     timeout = {"absent": 2.1, "stalled": 0.2, "other widths": 2.3}[trouble]
-    case = dataclasses.replace(CASE, kind="clamped" if trouble == "stalled" else "swiglu")
     arguments, wider = case.draw(), dataclasses.replace(case, inner=80).draw()
 
     def job(world):
@@ -145,10 +159,10 @@ def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble)
     expected = case.dense_step(*arguments)["y"]
     for rank, (results, message, seconds, again) in enumerate(rig.run_each(job, case.ranks)):
         if again:
-            np.testing.assert_allclose(np.float32(again["y"]), expected[rank], atol=0.2)
+            np.testing.assert_allclose(np.float32(again["y"]), expected[rank], atol=0.2, rtol=0.02)
         if rank == 1:
             continue
-        assert message.startswith("dispatch failed"), message
+        assert message.startswith(f"{'lending experts' if case.rank else 'dispatch'} failed")
         assert {
             "absent": "rank 1 did not make the call",
             "stalled": "rank 1 began the call but did not finish it",

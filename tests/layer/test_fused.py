@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 import jax_moe_comm as moe
 from jax_moe_comm._doctor import layer_timing
+from jax_moe_comm._parts.weights import MATRICES
 
 from cases import assert_close, assert_same, run
 from fused_cases import Case
@@ -27,7 +28,10 @@ def assert_near(actual, expected, tolerance):
 
 
 @pytest.mark.rigs("cpu-xla")
-@pytest.mark.parametrize("options", [{"kind": "clamped"}, {"top_k": 1, "frozen": ("x", "down")}])
+@pytest.mark.parametrize(
+    "options",
+    [{"kind": "clamped"}, {"top_k": 1, "frozen": ("x", "down")}, {"rank": 3, "frozen": MATRICES}],
+)
 def test_the_passes_match_a_dense_layer(rig, options):
     case = Case(**SMALL | options)
     arguments = case.draw()
@@ -37,7 +41,7 @@ def test_the_passes_match_a_dense_layer(rig, options):
 @pytest.mark.rigs("cpu-xla", "threads-direct")
 @pytest.mark.any_rig
 def test_forward_mode_and_second_derivatives(rig):
-    case = Case(**SMALL)
+    case = Case(**SMALL, rank=2)
     ids, _, arrays = case.draw()
 
     def derivatives(layer, arrays):
@@ -62,7 +66,10 @@ CASES = {
     "most rows borrowed": Case(tokens=700, top_k=2, style="one expert", hidden=1160),
     "one token": Case(ranks=2, tokens=1, top_k=1, local=1, hidden=8, inner=8),
     "top-32, and wide": Case(ranks=2, tokens=90, top_k=32, local=20, hidden=264, inner=1032),
-    "frozen experts": Case(frozen=("gate", "up", "down")),
+    "frozen experts": Case(frozen=MATRICES),
+    "adapters": Case(tokens=700, top_k=2, hidden=1160, inner=264, rank=16, frozen=MATRICES),
+    "wide adapters, and all trains": Case(style="messy", kind="clamped", rank=141),
+    "adapters in turn": Case(kind="relu", dtype="float32", rank=3, frozen=("x", *MATRICES)),
     "frozen tokens": Case(frozen=("x", "gate")),
     "in turn, for float32": Case(dtype="float32"),
 }

@@ -60,20 +60,22 @@ def makers_of_matrices(jaxpr):
 def test_on_a_gpu_frozen_weights_are_not_copied_and_get_no_gradient(ranks):
     layer, *arguments = abstract_layer(ranks, lora=moe.LoRA(16), param_dtype=jnp.bfloat16)
     step = jax.value_and_grad(lambda *arguments: jnp.sin(layer(*arguments)[0]).sum(), (0, 2))
-    assert set(makers_of_matrices(jax.make_jaxpr(step)(*arguments).jaxpr)) <= {"reshape", "pvary"}
+    makers = makers_of_matrices(jax.make_jaxpr(step)(*arguments).jaxpr)
+    # The one array is `down` for the spare slots, which the first matmul borrows for the second.
+    assert [n for n in makers if n not in ("reshape", "pvary")] == ["moe_experts"] * (ranks > 1)
     calls = calls_in(step, *arguments)
-    # Each pass borrows three matrices, and no gradient returns.
-    assert calls["lend"] == 6 * (ranks > 1)
-    # None is repeated. The frozen matrices take four, each of two adapters has its narrow rows in
-    # both passes, and its two gradients.
-    assert calls["grouped_matmul"] == 4 + 2 * 4
+    # None is repeated. The frozen matrices take four, which hide all tokens, sums and matrices that
+    # cross. Two of those need their narrow rows first, and each of two adapters has two gradients.
+    assert (calls["fused"], calls["grouped_matmul"]) == ((4, 6) if ranks > 1 else (0, 10))
+    # Each pass borrows all adapters in one call, and their gradients return in one.
+    assert calls["lend"] == 3 * (ranks > 1)
 
 
 def test_on_a_gpu_adapters_over_fp8_gather_and_sum_in_kernels():
     layer, *arguments = abstract_layer(1, lora=moe.LoRA(16), quantization="fp8")
     step = jax.value_and_grad(lambda *arguments: jnp.sin(layer(*arguments)[0]).sum(), (0, 2))
     calls = calls_in(step, *arguments)
-    # Beside those above, each matrix has its adapter's product apart in the forward pass.
+    # Here all narrow rows are apart, and in the forward pass so is each adapter's product.
     assert (calls["grouped_matmul"], calls["sum_by_token"]) == (4 + 2 * 4 + 3, 2)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import jax_moe_comm as moe
 from jax_moe_comm._layer.dropless import through_experts
 from jax_moe_comm._parts.experts import routed_weights
+from jax_moe_comm._parts.lora import adapters_of
+from jax_moe_comm._parts.weights import MATRICES
 
 import layer_oracle
 from cases import draw, draw_ids
@@ -28,6 +30,7 @@ class Case:
     kind: str = "swiglu"
     dtype: str = "bfloat16"
     frozen: tuple[str, ...] = ()
+    rank: int = 0  # Of the adapters.
 
     def draw(self, seed=0):
         """The ids, a cotangent, and the arrays by name, each with a row for every rank."""
@@ -35,8 +38,10 @@ class Case:
         ids = draw_ids(
             rng, self.ranks, self.tokens, self.top_k, self.ranks * self.local, self.style
         )
-        sizes = {"E": self.local, "H": self.hidden, "F": self.inner}
-        shapes = {n: w.shape(sizes) for n, w in routed_weights(KINDS[self.kind], "H").items()}
+        sizes = {"E": self.local, "H": self.hidden, "F": self.inner, "A": self.rank}
+        table = routed_weights(KINDS[self.kind], "H")
+        table |= adapters_of(table) if self.rank else {}
+        shapes = {name: weight.shape(sizes) for name, weight in table.items()}
         arrays = {
             name: (draw(rng, (self.ranks, *shape)) / shape[1] ** 0.5).astype(dtype)
             for name, shape in shapes.items()
@@ -63,6 +68,8 @@ class Case:
         """For all ranks at once, on one device."""
         flat, flat_ids = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), (arrays, ids))
         x, weights = flat.pop("x"), flat.pop("weights")
+        for name in flat.keys() & MATRICES if self.rank else ():
+            flat[name] += flat[f"{name}_lora_a"] @ flat[f"{name}_lora_b"]
         kind, experts = KINDS[self.kind], np.arange(self.ranks * self.local)[:, None, None]
         outputs = jax.vmap(lambda own: layer_oracle.expert(jnp, kind, own, x))(flat)
         factors = jnp.where(flat_ids[None] == experts, weights[None], 0).sum(2, keepdims=True)

@@ -5,7 +5,7 @@
 //
 //   exchange                              first     second
 //   Fetch                                 exchange  matmul, whose tiles wait for their rows
-//   SendSums of the matmul's outputs      matmul    exchange, whose sums wait for their rows
+//   SendSums of the matmul's rows         matmul    exchange, whose sums wait for their rows
 //   any other                             exchange  matmul
 //
 // Spare warps of the matmul's own blocks could not do this work. They have 56 registers each and no
@@ -13,7 +13,6 @@
 #include <cmath>
 
 #include "algos/fused/kernels.h"
-#include "base/kernels.h"
 
 namespace moe::fused {
 namespace {
@@ -27,13 +26,8 @@ int summing_sms(const RankView& self) { return std::clamp(self.sms / 4, 1, self.
 // many as keep up with it: an SM sums a row in the time in which it multiplies this many inputs.
 int sms_that_keep_up(const RankView& self, const mma::GroupedMatmul& matmul) {
   constexpr double kInputsPerSum = 230;
-  int sms = std::lround(self.sms * kInputsPerSum / (kInputsPerSum + matmul.input_width));
+  int sms = std::lround(self.sms * kInputsPerSum / (kInputsPerSum + matmul.depth()));
   return std::clamp(sms, 1, std::min(self.sms / 4, self.max_blocks));
-}
-
-__global__ void clear_counts(uint32_t* window_counts, int32_t* tile_counter) {
-  window_counts[threadIdx.x] = 0;
-  if (threadIdx.x == 0) *tile_counter = 0;
 }
 
 class Launcher {
@@ -46,9 +40,7 @@ class Launcher {
     matmul_.sms = self_.sms;
     matmul_.beside = {/*has_exchange=*/true, /*is_second=*/true, {}, {},
                       self_.report,          self_.delays};
-    preloaded<clear_counts, KernelKind::kLocal>
-        <<<1, kRowWindows, 0, caller.stream>>>(counts_, matmul_.tile_counter);
-    check(cudaGetLastError(), "launching a kernel");
+    mma::clear_counters(matmul_, counts_, caller.stream);
   }
 
   void operator()(const Fetch& fetch) {
@@ -65,7 +57,7 @@ class Launcher {
 
   void operator()(const SendSums& sums) {
     StoredRows stored{windows(), matmul_.group_sizes, matmul_.groups()};
-    if (matmul_.result == MatmulResult::kOutputs && matmul_.outputs[0] == sums.terms) {
+    if (matmul_.result != MatmulResult::kWeights && matmul_.computed_rows() == sums.terms) {
       if (overlaps()) {
         matmul_.sms -= sms_that_keep_up(self_, matmul_);
         matmul_.beside.is_second = false;

@@ -60,11 +60,13 @@ def fetch(
 def send_sums(
     team: Team, arrivals: Arrivals, ranks: Array, terms: Array | Like, weights: Array | None
 ) -> Exchange:
-    """`terms` is only a shape if they are the matmul's outputs."""
+    """`terms` is only a shape if the matmul computes them."""
     (tokens, top_k), width = ranks.shape, terms.shape[1]
     staged = tokens * constants.staging_rows(top_k, team.size)
-    flags = {"is_weighted": weights is not None, "sums_outputs": isinstance(terms, Like)}
-    given: list[Any] = [weights] * flags["is_weighted"] + [terms] * (not flags["sums_outputs"])
+    flags = {"is_weighted": weights is not None, "sums_computed_rows": isinstance(terms, Like)}
+    given: list[Any] = [weights] * flags["is_weighted"] + [terms] * (
+        not flags["sums_computed_rows"]
+    )
     return Exchange(
         FusedExchange.SEND_SUMS,
         [*arrivals, ranks, *given],
@@ -107,7 +109,7 @@ def call(
     places = [first_result + 1 + x if isinstance(x, int) else next(given) for x in operands]
     places += [first_result + len(own_results) + index for index in range(len(results))]
     unused = dict.fromkeys(("source_tokens", "top_k", "arrivals", "needed_matrices"), np.int64(0))
-    fused = unused | {"is_weighted": False, "sums_outputs": False} | dict(exchange.fused)
+    fused = unused | {"is_weighted": False, "sums_computed_rows": False} | dict(exchange.fused)
     returned = custom_call(
         "fused",
         team,
