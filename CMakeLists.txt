@@ -100,8 +100,10 @@ target_link_libraries(moe_core PUBLIC moe_runtime moe_mma)
 add_library(moe_mma STATIC
   ffi/mma/forward_pass.cu
   ffi/mma/grouped_matmul.cu
+  ffi/mma/in_parts.cu
   ffi/mma/mma_sync_fp8_matmul.cu
   ffi/mma/mma_sync_matmul.cu
+  ffi/mma/quantised_gradient.cu
   ffi/mma/sort_choices.cu
   ffi/mma/sum_by_token.cu)
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all-major)")

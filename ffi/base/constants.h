@@ -67,7 +67,6 @@ enum class MatmulRole : int32_t {
   kActivatedScales,
   kNarrow,
   kAdapters,
-  kAddends,
   kNarrowing,
 };
 // Which matmul kernels run. Tests ask for those of other GPUs, and for the 99 KiB of shared memory

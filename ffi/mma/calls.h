@@ -84,7 +84,7 @@ struct GroupedMatmul {
   //
   //     outputs[p] += narrow @ adapters[p]     inputs += narrow @ adapters[0].T
   //
-  // Such a call has no `input_scales`.
+  // With `input_scales`, such a call must store its outputs, and has no `row_weights`.
   char* narrow;  // [rows, adapter_width]
   // [groups, adapter_width, output_width], or else [groups, input_width, adapter_width]
   char* adapters[kMostProjections];
@@ -94,7 +94,7 @@ struct GroupedMatmul {
   //     narrow = inputs @ narrowing                narrow = outputs[0] @ narrowing.T
   //
   // So it can start before all of its operand has been fetched. That operand must be gathered, and
-  // the call must have a `tile_counter`, no `weight_scales`, and no unused rows to zero.
+  // the call must have a `tile_counter`, no `input_scales`, and no unused rows to zero.
   char*
       narrowing;  // [groups, input_width, adapter_width], or [groups, adapter_width, output_width]
 
@@ -102,13 +102,13 @@ struct GroupedMatmul {
   // block of kFp8Block squared has a scale, and those lie as the weights do. Widths of codes are
   // multiples of kFp8WidthMultiple.
   //
-  // Outputs are computed from inputs that are codes too. They may have `addends`, which are like a
-  // bias for each row, and their activation is stored quantised. Inputs are computed with no
-  // activation, from weights whose values are rounded to `type`.
+  // Outputs are computed from inputs that are codes too, and their activation is stored quantised.
+  // Inputs are computed from weights whose values are rounded to `type`. The `a` below is then the
+  // quantised activation, whose derivative is that of the exact one.
   const float* weight_scales[kMostProjections];
-  const float* input_scales;        // [rows, blocks of input_width]
-  float* activated_scales;          // [rows, blocks of output_width]
-  char* addends[kMostProjections];  // [rows, output_width]
+  const float* input_scales;  // [rows, blocks of input_width]
+  float* activated_scales;    // [rows, blocks of output_width]
+  bool adds_to_outputs;       // Whether the product of codes is added to what the outputs hold.
 
   // When inputs are computed with an activation, the product g is the gradient of a =
   // activation(hidden) for a row of weight 1. It is not stored. With s for the row's weight:

@@ -50,7 +50,8 @@ class Fp8Epilogue {
   }
 
  private:
-  // Adds the biases and addends, rounds the sums to the outputs' type, and stores any outputs.
+  // Adds the biases and any earlier outputs, rounds the sums to the outputs' type, and stores any
+  // outputs.
   __device__ void round(Fp8Sums& sums) const {
     if (problem_.type == FloatType::kBfloat16) return round_to<__nv_bfloat16>(sums);
     problem_.type == FloatType::kFloat16 ? round_to<__half>(sums) : round_to<float>(sums);
@@ -66,11 +67,12 @@ class Fp8Epilogue {
       float* own = sums + chunk * kStripSums;
       if (problem_.biases[0] && tile_.steps > 0)
         add_bias<Element>(problem_, tile_.group, half.projection, column, own);
+      Corner corner{kOutputs + half.projection, 0, row_, column, tile_.group_end};
       Strip<Element> strip = {};
-      if (problem_.arrays[kAddends].data && tile_.steps > 0) {
-        StripInMemory<Element>(problem_,
-                               {kAddends + half.projection, 0, row_, column, tile_.group_end})
-            .load(strip);
+      if (problem_.adds_to_outputs && tile_.steps > 0) {
+        StripInMemory<Element>(problem_, corner).for_each_pair([&](int pair, auto* from) {
+          strip.pairs[pair] = __ldcg(from);
+        });
 #pragma unroll
         for (int pair = 0; pair < kStripPairs; ++pair)
           own[2 * pair] += strip.get(pair).x, own[2 * pair + 1] += strip.get(pair).y;
@@ -78,8 +80,7 @@ class Fp8Epilogue {
 #pragma unroll
       for (int pair = 0; pair < kStripPairs; ++pair)
         strip.set(pair, own[2 * pair], own[2 * pair + 1]);
-      if (problem_.arrays[kOutputs].data)
-        stores_.store({kOutputs + half.projection, 0, row_, column, tile_.group_end}, strip);
+      if (problem_.arrays[kOutputs].data) stores_.store(corner, strip);
       if (!problem_.activated_scales) continue;
 #pragma unroll
       for (int pair = 0; pair < kStripPairs; ++pair)

@@ -41,9 +41,8 @@ int result_chunks(const GroupedMatmul& matmul) {
                   chunks_at_a_time(matmul));
 }
 
-int step_depth(const GroupedMatmul& matmul) {
-  if (matmul.input_scales) return kDepth<Fp8>;
-  return matmul.type == FloatType::kFloat32 ? kDepth<float> : kDepth<__half>;
+int depth_of(FloatType type) {
+  return type == FloatType::kFloat32 ? kDepth<float> : kDepth<__half>;
 }
 
 // The sizes of the groups are on the device, so this takes `rows` to be spread over them at random.
@@ -60,7 +59,7 @@ Tiling estimate(const GroupedMatmul& matmul, double rows, int row_chunks, int co
   }
   int across = ceil_div(result_chunks(matmul), column_chunks);
   double tiles = tiles_down * across;
-  double steps = std::ceil(depth / step_depth(matmul));
+  double steps = std::ceil(depth / (matmul.input_scales ? kDepth<Fp8> : depth_of(matmul.type)));
   // The last tile across may be narrower, which counts only where others fill the time it leaves.
   double mean_chunks = row_chunks + double(result_chunks(matmul)) / across;
   double chunks = row_chunks + column_chunks + (std::ceil(tiles / sms) - 1) * mean_chunks;
@@ -113,7 +112,8 @@ Problem describe(const GroupedMatmul& matmul) {
   problem.arrays[kActivated] =
       rows_of(matmul.activated, matmul.output_width / (matmul.activated_scales ? 2 : 1));
   problem.arrays[kNarrow] = rows_of(matmul.narrow, matmul.adapter_width);
-  problem.adapter_steps = ceil_div(matmul.adapter_width, step_depth(matmul));
+  problem.adapter_steps = ceil_div(matmul.adapter_width, depth_of(matmul.type));
+  problem.adds_to_outputs = matmul.adds_to_outputs;
   auto of_adapter = [&](char* data, bool faces_outputs) {
     return faces_outputs
                ? Matrices{data, matmul.groups(), matmul.adapter_width, matmul.output_width}
@@ -127,7 +127,6 @@ Problem describe(const GroupedMatmul& matmul) {
     problem.weight_scales[i] = matmul.weight_scales[i];
     problem.arrays[kOutputs + i] =
         rows_of(matmul.outputs[i], matmul.output_width, matmul.output_tokens);
-    problem.arrays[kAddends + i] = rows_of(matmul.addends[i], matmul.output_width);
     problem.arrays[kHidden + i] = rows_of(matmul.hidden[i], matmul.input_width);
     problem.arrays[kHiddenGradients + i] = rows_of(matmul.hidden_gradients[i], matmul.input_width);
   }
@@ -156,25 +155,6 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
   problem.first_spare_group = problem.end_group - (skips_spares ? matmul.members.back().groups : 0);
 }
 
-// The narrow rows as a matmul of their own, for the kernels that cannot compute them on the way.
-GroupedMatmul narrowing_alone(const GroupedMatmul& matmul) {
-  GroupedMatmul own = matmul;
-  own.projections = 1;
-  own.members = {{matmul.groups(), {matmul.narrowing}}};
-  own.activation = {};
-  own.row_weights = nullptr;
-  own.activated = own.narrow = own.narrowing = own.outputs[1] = nullptr;
-  own.adapter_width = 0;
-  for (int i = 0; i < kMostProjections; ++i)
-    own.biases[i] = own.adapters[i] = own.hidden[i] = own.hidden_gradients[i] = nullptr;
-  if (matmul.result == MatmulResult::kOutputs) {
-    own.outputs[0] = matmul.narrow, own.output_width = matmul.adapter_width;
-  } else {
-    own.inputs = matmul.narrow, own.input_width = matmul.adapter_width;
-  }
-  return own;
-}
-
 }  // namespace
 
 void clear_counters(const GroupedMatmul& matmul, uint32_t* window_counts, cudaStream_t stream) {
@@ -190,13 +170,7 @@ bool takes_wgmma(const GroupedMatmul& matmul) {
          has_instruction;
 }
 
-void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
-  if (matmul.narrowing && !takes_wgmma(matmul)) {
-    launch(narrowing_alone(matmul), stream);
-    GroupedMatmul rest = matmul;
-    rest.narrowing = nullptr;
-    return launch(rest, stream);
-  }
+void launch_whole(const GroupedMatmul& matmul, cudaStream_t stream) {
   const PreparedDevice& device = prepare_current_device();
   int sms = matmul.sms ? matmul.sms : device.sms;
   Tiling tiling = choose_tiling(matmul, sms);

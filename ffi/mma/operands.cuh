@@ -112,16 +112,24 @@ struct Step {
 // A further step of a tile of outputs or inputs, which adds its adapter's product.
 template <class Element, MatmulResult kResult>
 struct AdapterStep {
+  // Beside codes, an adapter has 16-bit floats.
+  static constexpr int kOwnDepth = kDepth<std::conditional_t<kIsFp8<Element>, __half, Element>>;
+
   const Problem& problem;
   const Tile& tile;
   int step;
 
   __device__ Corner left(int chunk) const {
-    return {kNarrow, 0, tile.row + chunk * kChunkLines, step * kDepth<Element>, tile.group_end};
+    return {kNarrow, 0, tile.row + chunk * kChunkLines, step * kOwnDepth, tile.group_end};
   }
 
   __device__ Corner right(int chunk) const {
-    int depth = step * kDepth<Element>, height = problem.arrays[kAdapters].height;
+    int depth = step * kOwnDepth, height = problem.arrays[kAdapters].height;
+    if (kIsFp8<Element>) {
+      Half half(tile, chunk / kHalfChunks, problem.projections);
+      return {kAdapters + half.projection, tile.group, depth,
+              half.column + chunk % kHalfChunks * kChunkColumns, height};
+    }
     if (kResult == MatmulResult::kInputs)
       return {kAdapters, tile.group, tile.column + chunk * kChunkColumns, depth, height};
     ColumnChunk own(tile, chunk, problem.projections);

@@ -40,8 +40,7 @@ enum Slot : int {
   kAdapters = kWeights + kMembersPerLaunch * kMostProjections,
   kNarrowing = kAdapters + kMostProjections,
   kNarrow,
-  kAddends,
-  kActivated = kAddends + kMostProjections,
+  kActivated,
   kHidden,
   kHiddenGradients = kHidden + kMostProjections,
   kSlots = kHiddenGradients + kMostProjections,
@@ -84,6 +83,7 @@ struct Problem {
   const float* weight_scales[kMostProjections];
   const float* input_scales;
   float* activated_scales;
+  bool adds_to_outputs;
 
   int adapter_steps;  // They follow those of a tile that has any.
   int row_chunks;     // The height of a whole tile.
@@ -143,6 +143,10 @@ struct Launch {
   bool widens_codes;  // Whether to multiply fp8 as the GPUs do that have no instruction for it.
   cudaStream_t stream;
 };
+
+// For what is left of a matmul once in_parts.cu has split off what its kernel cannot do.
+void launch_whole(const GroupedMatmul& matmul, cudaStream_t stream);
+void launch_quantised_gradient(const GroupedMatmul& matmul, cudaStream_t stream);
 
 // Each chooses the problem's stages by itself.
 void launch_with_wgmma(Problem problem, const Launch& launch);

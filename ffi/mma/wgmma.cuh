@@ -63,7 +63,18 @@ MOE_INLINE void wgmma(float* sums, uint64_t left, uint64_t right) {
   }
 }
 
-// The same for 128 columns, whose operand is K-major. Each warp holds 16 rows of `left`, as it
+// The same over a whole step. Both operands are the addresses of chunks.
+template <class Element, bool kLeftIsKMajor, bool kRightIsKMajor, int kColumns>
+MOE_INLINE void wgmma_step(float* sums, uint32_t left_chunk, uint32_t right_chunks) {
+#pragma unroll
+  for (int i = 0; i < kDepth<Element> / kWgmmaDepth; ++i) {
+    wgmma<Element, kLeftIsKMajor, kRightIsKMajor, kColumns>(
+        sums, wgmma_operand<kLeftIsKMajor>(left_chunk, i),
+        wgmma_operand<kRightIsKMajor>(right_chunks, i));
+  }
+}
+
+// Like wgmma(), for 128 columns, whose operand is K-major. Each warp holds 16 rows of `left`, as it
 // would for mma.sync, and must leave those registers alone until the instruction has ended.
 template <class Element>
 MOE_INLINE void wgmma_from_registers(float* sums, const uint32_t (&left)[4], uint64_t right) {

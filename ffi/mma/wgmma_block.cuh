@@ -51,7 +51,7 @@ class Producer {
       } else {
         load_steps<Loads::kPlain>(tile);
       }
-      if (!kIsFp8<Element>) load_adapter_steps(tile);
+      load_adapter_steps(tile);
       if (reads_hidden<kResult>(problem_)) load_hidden(tile);
     }
     hand_over(0, has_copies<Element>(problem_));
@@ -158,7 +158,7 @@ class Producer {
         maps_.load<true>(right + warp_ * kChunkBytes, step.right(warp_), ring_.is_full());
       if (loads_last) maps_.load<true>(right + 3 * kChunkBytes, step.right(3), ring_.is_full());
       if (loads_left) maps_.load<false>(ring_.chunk(warp_), step.left(warp_), ring_.is_full());
-      hand_over(loads_left + loads_right + loads_last, problem_.row_tokens);
+      hand_over(loads_left + loads_right + loads_last, has_copies<Element>(problem_));
     }
   }
 

@@ -20,13 +20,16 @@ class Fp8Consumer {
       ring_.wait_until_full();
       Tile tile = ring_.tile();
       if (tile.rows == 0) return stores_.finish();
+      int of_adapter = adapter_steps<MatmulResult::kOutputs>(problem_, tile);
       Fp8Sums sums = {};
       if (tile.rows <= warp_ / 4 * kChunkLines || tile.steps == 0) {
-        ring_.skip(max(tile.steps, 1));
+        ring_.skip(max(tile.steps + of_adapter, 1));
       } else if (tile.chunks == kMostColumnChunks) {
         multiply<kHalves>(tile.steps, sums);
+        add_adapter<kHalves>(of_adapter, sums);
       } else {
         multiply<1>(tile.steps, sums);
+        add_adapter<1>(of_adapter, sums);
       }
       if (int first_row = warp_ * kStripRows; first_row < tile.rows)
         Fp8Epilogue(problem_, tile, first_row, stores_).finish(sums);
@@ -75,6 +78,29 @@ class Fp8Consumer {
           own[i] = fmaf(factors.at[half][i / 2 % 2], product[i], own[i]);
       }
     }
+  }
+
+  template <int kTileHalves>
+  __device__ void add_adapter(int steps, Fp8Sums& sums) {
+#pragma unroll 1
+    for (; steps > 0; --steps, ring_.advance()) {
+      ring_.wait_until_full();
+      problem_.type == FloatType::kFloat16 ? add_step<__half, kTileHalves * kFp8Block>(sums)
+                                           : add_step<__nv_bfloat16, kTileHalves * kFp8Block>(sums);
+      Ring::release(ring_.is_empty());
+    }
+  }
+
+  template <class Element, int kColumns>
+  __device__ void add_step(float* sums) const {
+    uint32_t first = __shfl_sync(kAllLanes, shared_address(ring_.chunk(0)), 0);
+    pin<kColumns>(sums);
+    begin_wgmma_group();
+    wgmma_step<Element, true, false, kColumns>(sums, first + warp_ / 4 * kChunkBytes,
+                                               first + problem_.row_chunks * kChunkBytes);
+    end_wgmma_group();
+    wait_for_wgmma_groups<0>();
+    pin<kColumns>(sums);
   }
 
   const Problem& problem_;

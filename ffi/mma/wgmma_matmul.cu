@@ -122,12 +122,8 @@ class Consumer {
       uint32_t right = shared_address(ring_.chunk(problem_.row_chunks));
       pin<kColumns>(sums);
       begin_wgmma_group();
-#pragma unroll
-      for (int i = 0; i < kDepth<Element> / kWgmmaDepth; ++i) {
-        wgmma<Element, kIsLeftKMajor<kResult>, kIsRightKMajor<kResult>, kColumns>(
-            sums, wgmma_operand<kIsLeftKMajor<kResult>>(left, i),
-            wgmma_operand<kIsRightKMajor<kResult>>(right, i));
-      }
+      wgmma_step<Element, kIsLeftKMajor<kResult>, kIsRightKMajor<kResult>, kColumns>(sums, left,
+                                                                                     right);
       end_wgmma_group();
       // This step stays in flight, so only the stage before it is free.
       wait_for_wgmma_groups<1>();

@@ -164,6 +164,17 @@ MOE_INLINE Fp8Values to_fp8(const Values& values) {
   return {{quad(values.at), quad(values.at + 4)}, scale};
 }
 
+MOE_INLINE Values from_fp8(const Fp8Values& own) {
+  Values values;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float2 pair = from_e4m3((i < 2 ? own.codes.x : own.codes.y) >> i % 2 * 16);
+    values.at[2 * i] = pair.x * own.scale;
+    values.at[2 * i + 1] = pair.y * own.scale;
+  }
+  return values;
+}
+
 MOE_INLINE void quantise_fp8(const Values& values, char* packed) {
   Fp8Values own = to_fp8(values);
   if (lane_id() % kLanesPerFp8Block == 0)
@@ -174,15 +185,7 @@ MOE_INLINE void quantise_fp8(const Values& values, char* packed) {
 MOE_INLINE Values dequantise_fp8(const char* packed) {
   int lane = lane_id();
   float scale = reinterpret_cast<const float*>(packed)[lane / kLanesPerFp8Block];
-  uint2 codes = reinterpret_cast<const uint2*>(packed + kFp8ScaleBytes)[lane];
-  Values values;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float2 pair = from_e4m3((i < 2 ? codes.x : codes.y) >> i % 2 * 16);
-    values.at[2 * i] = pair.x * scale;
-    values.at[2 * i + 1] = pair.y * scale;
-  }
-  return values;
+  return from_fp8({reinterpret_cast<const uint2*>(packed + kFp8ScaleBytes)[lane], scale});
 }
 
 MOE_INLINE void quantise_nvfp4(const Values& values, float row_scale, char* packed) {

@@ -81,7 +81,6 @@ mma::GroupedMatmul describe(const MatmulBuffers& buffers, const MatmulAttributes
     matmul.weight_scales[i] = buffers.data<float>(Role::kWeightScales, i, ffi::F32,
                                                   {groups, blocks(height), blocks(width)});
     matmul.biases[i] = buffers.data(Role::kBiases, i, type, {groups, output_width});
-    matmul.addends[i] = buffers.data(Role::kAddends, i, type, {rows, output_width});
     matmul.hidden[i] = buffers.data(Role::kHidden, i, type, {rows, input_width});
     matmul.hidden_gradients[i] = buffers.data(Role::kHiddenGradients, i, type, {rows, input_width});
   }
@@ -97,15 +96,16 @@ bool has_fitting_arrays(const MatmulBuffers& buffers, const mma::GroupedMatmul& 
   bool multiplies_codes = is_fp8 && gives_outputs;
   if (!has(Role::kWeightScales, is_fp8 * projections) ||
       !has(Role::kInputScales, multiplies_codes) ||
-      !has(Role::kActivatedScales, is_fp8 && activated) ||
-      !(has(Role::kAddends, 0) || (multiplies_codes && has(Role::kAddends, projections))) ||
-      (is_fp8 && !gives_outputs && (activated || matmul.result == MatmulResult::kWeights)))
+      !has(Role::kActivatedScales, multiplies_codes && activated) ||
+      (is_fp8 && matmul.result == MatmulResult::kWeights))
     return false;
   int adapters = !matmul.narrow ? 0 : gives_outputs ? projections : 1;
-  bool takes_adapters = matmul.result != MatmulResult::kWeights && !multiplies_codes;
+  bool takes_adapters =
+      matmul.result != MatmulResult::kWeights &&
+      (!multiplies_codes || (has(Role::kOutputs, projections) && !matmul.row_weights));
   if (!has(Role::kAdapters, adapters) || (adapters && !takes_adapters)) return false;
   bool gathers = matmul.input_tokens || matmul.output_tokens;
-  if (matmul.narrowing && (!adapters || !gathers || is_fp8 || matmul.zeroes_unused_rows))
+  if (matmul.narrowing && (!adapters || !gathers || multiplies_codes || matmul.zeroes_unused_rows))
     return false;
   if (matmul.output_tokens && (matmul.input_tokens || projections > 1)) return false;
   if (gives_outputs) {

@@ -111,8 +111,7 @@ class MatmulRole(enum.IntEnum):
     ACTIVATED_SCALES = 15
     NARROW = 16
     ADAPTERS = 17
-    ADDENDS = 18
-    NARROWING = 19
+    NARROWING = 18
 
 
 class MatmulKernels(enum.IntEnum):

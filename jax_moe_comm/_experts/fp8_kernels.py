@@ -1,7 +1,7 @@
 """The steps as CUDA kernels, for experts whose matrices are in fp8.
 
-Forwards, codes are multiplied by codes, and an adapter's product is a matmul of its own, which that
-one adds. Backwards, the kernels widen the weights as they load them.
+Forwards, codes are multiplied by codes. Backwards, the kernels widen the weights as they load them,
+and the steps are those of any other experts.
 """
 
 import dataclasses
@@ -10,13 +10,12 @@ from typing import Any
 import jax
 
 from jax_moe_comm._base.constants import MatmulRole as Role
-from jax_moe_comm._experts import adapters, portable
-from jax_moe_comm._experts.kernels import Kernels
+from jax_moe_comm._experts import adapters
+from jax_moe_comm._experts.kernels import Kernels, term_roles
 from jax_moe_comm._experts.steps import (
     Activated,
     Adapter,
     Codes,
-    Differentiated,
     LowRankTerm,
     Matrix,
     Sorted,
@@ -46,16 +45,16 @@ class Fp8Kernels(Kernels):
         codes, scales = cuda.quantized_like(like)
         term = adapters.of_tokens(self, rows, adapter, x)
         operands = self._operands(rows, x, biases, term) | {Role.INPUT_TOKENS: [rows.row_tokens]}
-        likes = {
+        likes = {  # Some kernels need the outputs as room for an adapter's product.
             Role.ACTIVATED: [codes],
             Role.ACTIVATED_SCALES: [scales],
-            Role.OUTPUTS: [like] * len(weights) * keeps_hidden,
+            Role.OUTPUTS: [like] * len(weights) * (keeps_hidden or bool(term)),
         }
         activation = self.settings.kind._in_kernels()
         results = self._matmul("outputs", rows, weights, operands, likes, activation=activation)
         activated = Quantized(*results[Role.ACTIVATED], *results[Role.ACTIVATED_SCALES])
-        narrow = term.narrow if term else None
-        return Activated(activated.dequantize(like.dtype), results[Role.OUTPUTS], narrow)
+        hidden, narrow = results[Role.OUTPUTS] * keeps_hidden, term.narrow if term else None
+        return Activated(activated.dequantize(like.dtype), hidden, narrow)
 
     def project(
         self,
@@ -73,24 +72,9 @@ class Fp8Kernels(Kernels):
         likes = {Role.OUTPUTS: [self._rows_like(output_width(weights))]}
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
 
-    def differentiate(
-        self,
-        rows: Sorted,
-        dy: Array,
-        down: Matrix,
-        hidden: list[Array],
-        row_weights: Array,
-        adapter: Adapter | None = None,
-    ) -> Differentiated:
-        """An epilogue has too few of a row's columns at a time to quantise the activation."""
-        return portable.differentiate(self, rows, dy, down, hidden, row_weights, adapter)
-
     def _operands(
         self, rows: Sorted, inputs: Array, biases: list[Array], term: LowRankTerm | None
     ) -> dict[Role, Any]:
         codes, scales = fp8.quantize_on_kernels(inputs)
         operands = {Role.INPUTS: [codes], Role.INPUT_SCALES: [scales], Role.BIASES: biases}
-        if term:
-            products = (self.project(rows, term.narrow, [b], []) for b in term.matrices)
-            operands[Role.ADDENDS] = list(products)
-        return operands
+        return operands | term_roles(term)

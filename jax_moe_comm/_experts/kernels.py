@@ -51,7 +51,7 @@ def summing_roles(rows: Sorted, terms: Any, weights: Any) -> dict[PassRole, Any]
     }
 
 
-def _term_roles(term: LowRankTerm | None) -> dict[Role, list[Array]]:
+def term_roles(term: LowRankTerm | None) -> dict[Role, list[Array]]:
     return {Role.NARROW: [term.narrow], Role.ADAPTERS: term.matrices} if term else {}
 
 
@@ -95,7 +95,7 @@ class Kernels(Steps):
     ) -> Array:
         tokens = [rows.row_tokens] * gathered
         operands = {Role.INPUTS: [inputs], Role.INPUT_TOKENS: tokens, Role.BIASES: biases}
-        operands |= _term_roles(term)
+        operands |= term_roles(term)
         likes = {Role.OUTPUTS: [self._rows_like(output_width(weights))]}
         return self._matmul("outputs", rows, [weights], operands, likes)[Role.OUTPUTS][0]
 
@@ -144,7 +144,7 @@ class Kernels(Steps):
     ) -> Array:
         likes = {Role.INPUTS: [self._rows_like(input_width(weights[0]))]}
         operands = {Role.OUTPUTS: outputs, Role.OUTPUT_TOKENS: [rows.row_tokens] * gathered}
-        operands |= _term_roles(term)
+        operands |= term_roles(term)
         return self._matmul("inputs", rows, weights, operands, likes)[Role.INPUTS][0]
 
     def weights_gradient(

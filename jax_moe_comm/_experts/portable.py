@@ -66,7 +66,7 @@ class Portable(Steps):
         return Activated(self.activation(rows, hidden), hidden if keeps_hidden else [], narrow)
 
     def activation(self, rows: Sorted, hidden: list[Array]) -> Array:
-        return self.as_inputs(_wide_activation(self, rows, hidden)).astype(self.settings.dtype)
+        return self.as_inputs(self._wide_activation(rows, hidden)).astype(self.settings.dtype)
 
     def project(
         self,
@@ -95,7 +95,14 @@ class Portable(Steps):
         row_weights: Array,
         adapter: Adapter | None = None,
     ) -> Differentiated:
-        return differentiate(self, rows, dy, down, hidden, row_weights, adapter)
+        activated, pull_back = jax.vjp(functools.partial(self._wide_activation, rows), hidden)
+        activated = self.as_inputs(activated)
+        term = adapters.backwards(self, rows, adapter, [dy], gathered=True)
+        gradient = self.inputs_gradient(rows, [dy], [down], gathered=True, term=term)
+        gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
+        (d_hidden,) = pull_back(factors * gradient)
+        weighted, dots = (factors * activated).astype(dy.dtype), (gradient * activated).sum(1)
+        return Differentiated(weighted, d_hidden, dots, term.narrow if term else None)
 
     def inputs_gradient(
         self,
@@ -154,31 +161,10 @@ class Portable(Steps):
             results[i] += row_biases(bias, rows.group_sizes, self.settings.rows)
         return results
 
-
-def differentiate(
-    steps: Steps,
-    rows: Sorted,
-    dy: Array,
-    down: Matrix,
-    hidden: list[Array],
-    row_weights: Array,
-    adapter: Adapter | None,
-) -> Differentiated:
-    """`Steps.differentiate`, as JAX around another step."""
-    activated, pull_back = jax.vjp(functools.partial(_wide_activation, steps, rows), hidden)
-    activated = steps.as_inputs(activated)
-    term = adapters.backwards(steps, rows, adapter, [dy], gathered=True)
-    gradient = steps.inputs_gradient(rows, [dy], [down], gathered=True, term=term)
-    gradient, factors = gradient.astype(activated.dtype), row_weights[:, None]
-    (d_hidden,) = pull_back(factors * gradient)
-    weighted, dots = (factors * activated).astype(dy.dtype), (gradient * activated).sum(1)
-    return Differentiated(weighted, d_hidden, dots, term.narrow if term else None)
-
-
-def _wide_activation(steps: Steps, rows: Sorted, hidden: list[Array]) -> Array:
-    # `hidden` may come from a kernel, which leaves its unused rows unwritten.
-    wide = (zero_unused(h, rows.group_sizes).astype(sum_dtype(h.dtype)) for h in hidden)
-    return steps.settings.kind._activate(*wide)
+    def _wide_activation(self, rows: Sorted, hidden: list[Array]) -> Array:
+        # `hidden` may come from a kernel, which leaves its unused rows unwritten.
+        wide = (zero_unused(h, rows.group_sizes).astype(sum_dtype(h.dtype)) for h in hidden)
+        return self.settings.kind._activate(*wide)
 
 
 def _codes_among(weights: list[Matrix]) -> list[Codes]:

@@ -38,7 +38,7 @@ _TF32_PRECISIONS = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_T
 # The dimensions that are widths, for the arrays that have any.
 _WIDTHS = {
     **dict.fromkeys((Role.WEIGHTS, Role.ADAPTERS, Role.NARROWING), 2),
-    **dict.fromkeys((Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.ADDENDS, Role.NARROW), 1),
+    **dict.fromkeys((Role.INPUTS, Role.OUTPUTS, Role.BIASES, Role.NARROW), 1),
     **dict.fromkeys((Role.ACTIVATED, Role.HIDDEN, Role.HIDDEN_GRADIENTS), 1),
 }
 _FLOPS_PER_NS = 600_000

@@ -75,8 +75,8 @@ def test_on_a_gpu_adapters_over_fp8_gather_and_sum_in_kernels():
     layer, *arguments = abstract_layer(1, lora=moe.LoRA(16), quantization="fp8")
     step = jax.value_and_grad(lambda *arguments: jnp.sin(layer(*arguments)[0]).sum(), (0, 2))
     calls = calls_in(step, *arguments)
-    # Here all narrow rows are apart, and in the forward pass so is each adapter's product.
-    assert (calls["grouped_matmul"], calls["sum_by_token"]) == (4 + 2 * 4 + 3, 2)
+    # The first matmul multiplies codes, so it needs its narrow rows first too.
+    assert (calls["grouped_matmul"], calls["sum_by_token"]) == (11, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,106 @@
+// Takes the gradient of fp8 experts on through their activation, whose values are quantised. It
+// finds the matmul's product in `inputs`. mma/calls.h says what is computed from that.
+#include <climits>
+
+#include "mma/activations.cuh"
+#include "mma/launch.cuh"
+#include "mma/problem.h"
+#include "rows/codec.cuh"
+
+namespace moe::mma {
+namespace {
+
+// Its members are those of GroupedMatmul.
+struct Gradient {
+  FloatType type;
+  int rows;
+  int input_width;
+  int groups;
+  const int32_t* group_sizes;
+  KernelActivation activation;
+  char* inputs;
+  const char* hidden[kMostProjections];
+  const float* row_weights;
+  char* hidden_gradients[kMostProjections];
+  float* dots;
+};
+
+MOE_INLINE int used_rows(const Gradient& gradient) {
+  int64_t used = 0;
+  for (int group = lane_id(); group < gradient.groups; group += 32)
+    used += max(gradient.group_sizes[group], 0);
+  for (int distance = 1; distance < 32; distance *= 2)
+    used += __shfl_xor_sync(kAllLanes, used, distance);
+  return min(used, int64_t{gradient.rows});
+}
+
+// Each lane has eight columns of the segment.
+template <class Function>
+MOE_INLINE void differentiate(const Gradient& gradient, Function function, int64_t row,
+                              int segment) {
+  int column = segment * kSegmentValues + lane_id() * 8;
+  bool is_within = column < gradient.input_width;
+  int64_t start = row * gradient.input_width * (gradient.type == FloatType::kFloat32 ? 4 : 2);
+  auto load = [&](const char* array) {
+    return is_within ? codec::load(gradient.type, array + start, segment, INT_MAX)
+                     : codec::Values{};
+  };
+  auto store = [&](char* array, const codec::Values& values) {
+    if (is_within) codec::store(gradient.type, array + start, segment, values);
+  };
+  codec::Values product = load(gradient.inputs), hidden[kMostProjections] = {}, activated;
+#pragma unroll
+  for (int p = 0; p < Function::kProjections; ++p) hidden[p] = load(gradient.hidden[p]);
+  float weight = gradient.row_weights[row], dot = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    Activated own = function(hidden[0].at[i], hidden[1].at[i]);
+    activated.at[i] = own.value;
+#pragma unroll
+    for (int p = 0; p < Function::kProjections; ++p)
+      hidden[p].at[i] = weight * product.at[i] * own.slopes[p];
+  }
+#pragma unroll
+  for (int p = 0; p < Function::kProjections; ++p) store(gradient.hidden_gradients[p], hidden[p]);
+
+  activated = codec::from_fp8(codec::to_fp8(activated));
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    dot = fmaf(product.at[i], activated.at[i], dot);
+    activated.at[i] *= weight;
+  }
+  store(gradient.inputs, activated);
+#pragma unroll
+  for (int distance = 1; distance < kChunkColumns / 8; distance *= 2)
+    dot += __shfl_xor_sync(kAllLanes, dot, distance);
+  if (is_within && column % kChunkColumns == 0)
+    gradient.dots[int64_t{column / kChunkColumns} * gradient.rows + row] = dot;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    quantised_gradient(const __grid_constant__ Gradient gradient) {
+  int used = used_rows(gradient);
+  with_activation(gradient.activation, [&](auto function) {
+    for (int64_t row = blockIdx.x * kWarps + warp_id(); row < used; row += gridDim.x * kWarps) {
+#pragma unroll 1
+      for (int segment = 0; segment * kSegmentValues < gradient.input_width; ++segment)
+        differentiate(gradient, function, row, segment);
+    }
+  });
+}
+
+}  // namespace
+
+void launch_quantised_gradient(const GroupedMatmul& matmul, cudaStream_t stream) {
+  Gradient gradient{matmul.type,        matmul.rows,
+                    matmul.input_width, matmul.groups(),
+                    matmul.group_sizes, matmul.activation,
+                    matmul.inputs,      {matmul.hidden[0], matmul.hidden[1]},
+                    matmul.row_weights, {matmul.hidden_gradients[0], matmul.hidden_gradients[1]},
+                    matmul.dots};
+  int blocks = std::min(ceil_div(matmul.rows, kWarps), 16 * prepare_current_device().sms);
+  launch_kernel(preloaded<quantised_gradient, KernelKind::kLocal>, blocks, kThreads, 0, stream,
+                /*starts_early=*/false, gradient);
+}
+
+}  // namespace moe::mma
