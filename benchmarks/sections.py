@@ -36,6 +36,7 @@ LAYERS = {
 }
 # In GB/s: 80% of NVLink's 450, for a rank that has 16 of an H100's 132 SMs.
 LINK_RATE = 44
+ADAPTER_RANK = 16
 TOKENS = (1, 128, 4096)
 ALGORITHMS = ("direct", "low_latency")
 LAYOUTS = ("per_rank", "ragged")
@@ -123,6 +124,9 @@ class Sections:
         return {
             "node_layers": self._node_layers,
             "layers": lambda: self._layers(8, ("--link-rate", LINK_RATE), self.delays_build),
+            "adapters": lambda: self._layers(
+                8, ("--link-rate", LINK_RATE, "--adapters", ADAPTER_RANK), self.delays_build
+            ),
             "paced_links": self._paced_links,
             "decoding": self._decoding,
             "round_trips": lambda: self._beside_peer(MAIN_SHAPES, 8, TOKENS),
@@ -168,7 +172,7 @@ class Sections:
         yield from self._measure(_decoding_runs())
 
     def _layers(
-        self, ranks: int, links: tuple[object, ...], build: pathlib.Path
+        self, ranks: int, common: tuple[object, ...], build: pathlib.Path
     ) -> Iterator[Record]:
         with tempfile.TemporaryDirectory() as folder:
             runs, routings = [], []
@@ -178,7 +182,7 @@ class Sections:
                     ids = most_uneven_layer(layers, ROUTING_EXPERTS, ranks)
                     stretched(ids, *numbers[1:]).tofile(path := f"{folder}/{shape}-{task}")
                     files[task] = ("--routing", path)
-                options = (*links, "--layer", inner)
+                options = (*common, "--layer", inner)
                 runs += [Run(shape, TOKENS[2:], options + file, numbers) for file in files.values()]
                 routings += files
             records = measure(build / "kernel_bench", runs, ranks)

@@ -94,9 +94,9 @@ struct GroupedMatmul {
   //     narrow = inputs @ narrowing                narrow = outputs[0] @ narrowing.T
   //
   // So it can start before all of its operand has been fetched. That operand must be gathered, and
-  // the call must have a `tile_counter`, no `input_scales`, and no unused rows to zero.
-  char*
-      narrowing;  // [groups, input_width, adapter_width], or [groups, adapter_width, output_width]
+  // the call must have no `input_scales`, and no unused rows to zero. The shape is [groups,
+  // input_width, adapter_width], or else [groups, adapter_width, output_width].
+  char* narrowing;
 
   // With scales, the weights are e4m3 codes that lie as [groups, output_width, input_width]. Each
   // block of kFp8Block squared has a scale, and those lie as the weights do. Widths of codes are
@@ -104,7 +104,7 @@ struct GroupedMatmul {
   //
   // Outputs are computed from inputs that are codes too, and their activation is stored quantised.
   // Inputs are computed from weights whose values are rounded to `type`. The `a` below is then the
-  // quantised activation, whose derivative is that of the exact one.
+  // quantised activation, whose derivative is that of the exact one, and no rows are zeroed.
   const float* weight_scales[kMostProjections];
   const float* input_scales;  // [rows, blocks of input_width]
   float* activated_scales;    // [rows, blocks of output_width]

@@ -158,9 +158,9 @@ void take_members(Problem& problem, const GroupedMatmul& matmul, size_t first) {
 }  // namespace
 
 void clear_counters(const GroupedMatmul& matmul, uint32_t* window_counts, cudaStream_t stream) {
-  constexpr int kThreads = 128;
+  constexpr int kClearingThreads = 128;
   preloaded<clear, KernelKind::kLocal>
-      <<<1, kThreads, 0, stream>>>(matmul.tile_counter, matmul.counters(), window_counts);
+      <<<1, kClearingThreads, 0, stream>>>(matmul.tile_counter, matmul.counters(), window_counts);
   check(cudaGetLastError(), "launching a kernel");
 }
 

@@ -50,7 +50,7 @@ GroupedMatmul adapter_alone(const GroupedMatmul& matmul) {
 void launch(const GroupedMatmul& matmul, cudaStream_t stream) {
   GroupedMatmul rest = matmul;
   bool is_fp8 = matmul.weight_scales[0];
-  if (matmul.narrowing && (is_fp8 || !takes_wgmma(matmul))) {
+  if (matmul.narrowing && (is_fp8 || !takes_wgmma(matmul) || !matmul.tile_counter)) {
     launch_whole(narrowing_alone(matmul), stream);
     rest.narrowing = nullptr;
   }

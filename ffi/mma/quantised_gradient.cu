@@ -12,7 +12,6 @@ namespace {
 
 // Its members are those of GroupedMatmul.
 struct Gradient {
-  FloatType type;
   int rows;
   int input_width;
   int groups;
@@ -35,22 +34,22 @@ MOE_INLINE int used_rows(const Gradient& gradient) {
 }
 
 // Each lane has eight columns of the segment.
-template <class Function>
+template <FloatType kType, class Function>
 MOE_INLINE void differentiate(const Gradient& gradient, Function function, int64_t row,
                               int segment) {
   int column = segment * kSegmentValues + lane_id() * 8;
   bool is_within = column < gradient.input_width;
-  int64_t start = row * gradient.input_width * (gradient.type == FloatType::kFloat32 ? 4 : 2);
-  auto load = [&](const char* array) {
-    return is_within ? codec::load(gradient.type, array + start, segment, INT_MAX)
-                     : codec::Values{};
-  };
+  int64_t start = row * gradient.input_width * (kType == FloatType::kFloat32 ? 4 : 2);
   auto store = [&](char* array, const codec::Values& values) {
-    if (is_within) codec::store(gradient.type, array + start, segment, values);
+    if (is_within) codec::store(kType, array + start, segment, values);
   };
-  codec::Values product = load(gradient.inputs), hidden[kMostProjections] = {}, activated;
+  codec::Values product{}, hidden[kMostProjections] = {}, activated;
+  if (is_within) {
+    product = codec::load(kType, gradient.inputs + start, segment, INT_MAX);
 #pragma unroll
-  for (int p = 0; p < Function::kProjections; ++p) hidden[p] = load(gradient.hidden[p]);
+    for (int p = 0; p < Function::kProjections; ++p)
+      hidden[p] = codec::load(kType, gradient.hidden[p] + start, segment, INT_MAX);
+  }
   float weight = gradient.row_weights[row], dot = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -77,14 +76,16 @@ MOE_INLINE void differentiate(const Gradient& gradient, Function function, int64
     gradient.dots[int64_t{column / kChunkColumns} * gradient.rows + row] = dot;
 }
 
-__global__ void __launch_bounds__(kThreads)
+// With a dtype that is known only at run time, each load would wait for the one before it.
+template <FloatType kType>
+__global__ void __launch_bounds__(kThreads, 2)
     quantised_gradient(const __grid_constant__ Gradient gradient) {
   int used = used_rows(gradient);
   with_activation(gradient.activation, [&](auto function) {
     for (int64_t row = blockIdx.x * kWarps + warp_id(); row < used; row += gridDim.x * kWarps) {
 #pragma unroll 1
       for (int segment = 0; segment * kSegmentValues < gradient.input_width; ++segment)
-        differentiate(gradient, function, row, segment);
+        differentiate<kType>(gradient, function, row, segment);
     }
   });
 }
@@ -92,14 +93,23 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void launch_quantised_gradient(const GroupedMatmul& matmul, cudaStream_t stream) {
-  Gradient gradient{matmul.type,        matmul.rows,
-                    matmul.input_width, matmul.groups(),
-                    matmul.group_sizes, matmul.activation,
-                    matmul.inputs,      {matmul.hidden[0], matmul.hidden[1]},
-                    matmul.row_weights, {matmul.hidden_gradients[0], matmul.hidden_gradients[1]},
+  Gradient gradient{matmul.rows,
+                    matmul.input_width,
+                    matmul.groups(),
+                    matmul.group_sizes,
+                    matmul.activation,
+                    matmul.inputs,
+                    {matmul.hidden[0], matmul.hidden[1]},
+                    matmul.row_weights,
+                    {matmul.hidden_gradients[0], matmul.hidden_gradients[1]},
                     matmul.dots};
-  int blocks = std::min(ceil_div(matmul.rows, kWarps), 16 * prepare_current_device().sms);
-  launch_kernel(preloaded<quantised_gradient, KernelKind::kLocal>, blocks, kThreads, 0, stream,
+  int blocks = std::min(ceil_div(matmul.rows, kWarps), 4 * prepare_current_device().sms);
+  auto kernel = matmul.type == FloatType::kBfloat16
+                    ? preloaded<quantised_gradient<FloatType::kBfloat16>, KernelKind::kLocal>
+                : matmul.type == FloatType::kFloat16
+                    ? preloaded<quantised_gradient<FloatType::kFloat16>, KernelKind::kLocal>
+                    : preloaded<quantised_gradient<FloatType::kFloat32>, KernelKind::kLocal>;
+  launch_kernel(kernel, blocks, kThreads, 0, stream,
                 /*starts_early=*/false, gradient);
 }
 

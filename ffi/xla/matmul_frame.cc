@@ -97,7 +97,8 @@ bool has_fitting_arrays(const MatmulBuffers& buffers, const mma::GroupedMatmul& 
   if (!has(Role::kWeightScales, is_fp8 * projections) ||
       !has(Role::kInputScales, multiplies_codes) ||
       !has(Role::kActivatedScales, multiplies_codes && activated) ||
-      (is_fp8 && matmul.result == MatmulResult::kWeights))
+      (is_fp8 && matmul.result == MatmulResult::kWeights) ||
+      (is_fp8 && matmul.hidden[0] && matmul.zeroes_unused_rows))
     return false;
   int adapters = !matmul.narrow ? 0 : gives_outputs ? projections : 1;
   bool takes_adapters =

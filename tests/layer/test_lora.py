@@ -71,6 +71,13 @@ def test_on_a_gpu_frozen_weights_are_not_copied_and_get_no_gradient(ranks):
     assert calls["lend"] == 3 * (ranks > 1)
 
 
+@pytest.mark.parametrize("axis", ["fsdp_axes", "tensor_axis"])
+def test_on_a_gpu_sharded_adapters_hide_their_exchanges_too(axis):
+    layer, *arguments = abstract_layer(8, replicas=2, lora=moe.LoRA(16), **{axis: "data"})
+    step = jax.value_and_grad(lambda *arguments: jnp.sin(layer(*arguments)[0]).sum(), (0, 2))
+    assert calls_in(step, *arguments)["fused"] == 4
+
+
 def test_on_a_gpu_adapters_over_fp8_gather_and_sum_in_kernels():
     layer, *arguments = abstract_layer(1, lora=moe.LoRA(16), quantization="fp8")
     step = jax.value_and_grad(lambda *arguments: jnp.sin(layer(*arguments)[0]).sum(), (0, 2))

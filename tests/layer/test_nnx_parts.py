@@ -80,7 +80,8 @@ CASES = {
     "adapters, biases, fsdp and tensor": (
         (2, 2, 2), True, (1, 331),
         BIASED | {"lora": LoRA(3, alpha=2), "shared_experts": SharedExperts(4, gated=True)}
-        | {"fsdp_axes": "data", "tensor_axis": "tensor"},
+        # Each device then has 8 columns, the fewest with which `direct` fuses its exchanges.
+        | {"fsdp_axes": "data", "tensor_axis": "tensor", "intermediate_size": 16},
     ),
     "adapters, one rank, chunks": (
         (1, 1, 1), False, (3, 5), {"lora": LoRA(1), "experts": SquaredReLU(), "chunks": 2},
@@ -97,8 +98,8 @@ def abstract_group(ranks):
 
 
 def abstract_layer(ep, **options):
-    sizes = {"num_experts": EXPERTS, "top_k": 3} | options
-    return nnx.eval_shape(lambda: MoE(ep, HIDDEN, INTERMEDIATE, rngs=nnx.Rngs(0), **sizes))
+    sizes = {"intermediate_size": INTERMEDIATE, "num_experts": EXPERTS, "top_k": 3} | options
+    return nnx.eval_shape(lambda: MoE(ep, HIDDEN, rngs=nnx.Rngs(0), **sizes))
 
 
 @pytest.mark.rigs("cpu", "processes-direct")
