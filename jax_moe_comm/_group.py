@@ -430,7 +430,10 @@ class Group:
     def close(self) -> None:
         """Ends the group in this process, once no equal group is open. Peers' next calls fail."""
         was_open = _open_groups.pop(id(self), None) is not None
-        if not was_open or self in list(_open_groups.values()):
+        others = [
+            (group._spec.connection_key, group._team) for group in list(_open_groups.values())
+        ]
+        if not was_open or (self._spec.connection_key, self._team) in others:
             return
         if self._connection:
             self._connection.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from jax_moe_comm._runtime.native import library
 from jax_moe_comm._runtime.spec import GroupSpec
 
 # A compiled program can outlive its Group, so only close() ends a connection.
-_connections: dict[GroupSpec, Connection] = {}
+_connections: dict[tuple[Any, int], Connection] = {}
 _reasons_given: set[str] = set()
 _latest_reasons: dict[GroupSpec, str] = {}
 
@@ -131,7 +132,7 @@ def _connect(spec: GroupSpec) -> tuple[Team, Connection | None]:
     if spec.devices:
         devices.require_cuda(spec.devices[0])
     if spec.local_devices:
-        connection = _connections.setdefault(spec, Connection(spec))
+        connection = _connections.setdefault(spec.connection_key, Connection(spec))
         connection.open()
         transports, shares = connection.transports, topology.shares_a_process(connection.teams)
     else:

@@ -123,6 +123,11 @@ class GroupSpec:
         """The key that a program has if it was traced with this group on an AbstractMesh."""
         return self._hash([])
 
+    @property
+    def connection_key(self) -> tuple[Any, int]:
+        """Groups that agree in it have the same endpoints, whatever types their axes have."""
+        return self.devices[0].client if self.devices else None, self.key
+
     def _hash(self, device_ids: list[int]) -> int:
         options = self.transport, self.num_sms, self.timeout, self.overlap, self.domain_size
         facts = device_ids, self.mesh.shape_tuple, self.axes, options, self.hop

@@ -15,6 +15,7 @@ from jax_moe_comm._parts.weights import MATRICES
 
 from cases import assert_same, by_rank
 from fused_cases import Case
+from test_fused import assert_near
 from test_load import long_matmuls
 from trouble import lined_up, own
 
@@ -119,11 +120,11 @@ def test_in_a_loop_beside_nccl_and_another_group(rig):
     ("trouble", "case"),
     [
         ("absent", CASE),
-        ("absent", WITH_ADAPTERS),
         ("stalled", dataclasses.replace(CASE, kind="clamped")),
         ("other widths", CASE),
+        ("other widths", WITH_ADAPTERS),
     ],
-    ids=["absent", "absent, with adapters", "stalled", "other widths"],
+    ids=["absent", "stalled", "other widths", "other widths of adapters"],
 )
 def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble, case):
     """Rank 1 takes part in the routing, so the first call to fail is fused, or lends adapters."""
@@ -159,7 +160,7 @@ def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble,
     expected = case.dense_step(*arguments)["y"]
     for rank, (results, message, seconds, again) in enumerate(rig.run_each(job, case.ranks)):
         if again:
-            np.testing.assert_allclose(np.float32(again["y"]), expected[rank], atol=0.2, rtol=0.02)
+            assert_near({"y": again["y"]}, {"y": expected[rank]}, 0.02)
         if rank == 1:
             continue
         assert message.startswith(f"{'lending experts' if case.rank else 'dispatch'} failed")

@@ -46,6 +46,24 @@ def test_a_closed_group_fails_cleanly_and_an_equal_one_revives_its_programs(rig)
     assert_same(after, before)
 
 
+@pytest.mark.any_rig
+def test_a_group_on_other_types_of_axes_leaves_an_open_one_alone(rig):
+    def job(world):
+        mesh = world.mesh()
+        arguments = world.put(mesh, (X, IDS))
+        with world.group(mesh, num_sms=7) as ep:
+            program = round_trip(ep, mesh)
+            world.call(ep, program, *arguments)
+            calls = [min(stats.calls for stats in ep.stats().values())]
+            with world.group(world.mesh(explicit=True), num_sms=7):
+                calls.append(min(stats.calls for stats in ep.stats().values()))
+            return calls, world.call(ep, program, *arguments)[0]
+
+    (calls_before, calls_after), rows = rig.run(job, RANKS)
+    assert calls_after == calls_before > 0
+    assert_same(rows, ROUTING.scatter(X))
+
+
 def test_a_group_that_one_rank_closes_fails_the_others_at_once(rig):
     def job(world):
         mesh = world.mesh()
