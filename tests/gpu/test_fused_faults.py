@@ -161,6 +161,8 @@ def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble,
     for rank, (results, message, seconds, again) in enumerate(rig.run_each(job, case.ranks)):
         if again:
             assert_near({"y": again["y"]}, {"y": expected[rank]}, 0.02)
+        if again and not case.rank:  # Adapters make the values too large for this bound.
+            np.testing.assert_allclose(np.float32(again["y"]), expected[rank], atol=0.2)
         if rank == 1:
             continue
         assert message.startswith(f"{'lending experts' if case.rank else 'dispatch'} failed")
