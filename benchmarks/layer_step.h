@@ -341,7 +341,7 @@ class LayerStep {
   mma::SortChoices sort_;
   int32_t *own_slots_, *arrived_ids_ = integers(arrivals_ * top_k_),
                        *origins_ = integers(arrivals_);
-  int32_t* tile_counter_ = integers(1 + 2 * experts_ + rows_ / kChunkColumns);
+  int32_t* tile_counter_ = integers(mma::GroupedMatmul::most_counters(2 * experts_, rows_));
   uint32_t* window_counts_ = arrays_.make<uint32_t>(kRowWindows);
 
   // A factor is the router's weight of a choice.

@@ -85,6 +85,14 @@ MOE_INLINE void fence_sc() {
   cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
 }
 
+// With it, this thread's later loads by TMA see what it has acquired in global memory. They go
+// through the async proxy, while other threads' stores go through the generic one.
+MOE_INLINE void fence_proxy_async_global() {
+#if __CUDA_ARCH__ >= 900
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+#endif
+}
+
 // Programmatic dependent launch: from sm_90 on, a kernel may start while the one before it ends.
 MOE_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

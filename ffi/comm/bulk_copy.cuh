@@ -25,7 +25,7 @@ class BulkCopier {
   }
 
   // Orders the copies that follow after what the warp has acquired in global memory.
-  __device__ static void fence_global() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+  __device__ static void fence_global() { fence_proxy_async_global(); }
 
   __device__ void load(unsigned lanes, char* buffer, const char* from, uint32_t bytes) {
     loading_ += __popc(lanes) * bytes;

@@ -31,13 +31,10 @@ MOE_INLINE int complete_windows(const RowWindows& windows, uint32_t full_count) 
   return first_lane(__ballot_sync(kAllLanes, lane_id() >= windows.windows || count < full_count));
 }
 
-// Once it is true, this thread's loads by TMA see the borrowed weights. Peers have written them
-// through the generic proxy, so the acquire alone would not be enough.
+// Once it is true, this thread's loads by TMA see the borrowed weights.
 MOE_INLINE bool have_weights_arrived(const RowWindows& windows) {
   if (acquire_count(windows, RowWindows::kWeights) == 0) return false;
-#if __CUDA_ARCH__ >= 900
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-#endif
+  fence_proxy_async_global();
   return true;
 }
 

@@ -15,12 +15,10 @@ MOE_INLINE bool are_tiles_stored(int32_t& count, int tiles) {
   return atomic<cuda::thread_scope_device>(count).load(cuda::memory_order_acquire) >= tiles;
 }
 
-// Its loads by TMA then see it too. The stores were made through the generic proxy.
+// Its loads by TMA then see it too.
 MOE_INLINE bool are_tiles_stored_for_tma(int32_t& count, int tiles) {
   if (!are_tiles_stored(count, tiles)) return false;
-#if __CUDA_ARCH__ >= 900
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-#endif
+  fence_proxy_async_global();
   return true;
 }
 

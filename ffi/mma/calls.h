@@ -140,13 +140,15 @@ struct GroupedMatmul {
   }
 
   // The first hands out the tiles. The others say which narrow rows are stored.
-  int counters() const { return 1 + (narrowing ? groups() + rows / kChunkColumns : 0); }
+  int counters() const { return narrowing ? most_counters(groups(), rows) : 1; }
+  static int most_counters(int groups, int rows) { return 1 + groups + rows / kChunkColumns; }
 
-  // These two are for a call that computes outputs of one projection, or inputs. So many values are
-  // contracted for each value of its result.
+  // For a call that computes outputs or inputs: how many values are contracted for each of those.
   int depth() const {
     return result == MatmulResult::kOutputs ? input_width : projections * output_width;
   }
+
+  // For a call that computes inputs, or outputs of one projection.
   char* computed_rows() const { return result == MatmulResult::kOutputs ? outputs[0] : inputs; }
 };
 

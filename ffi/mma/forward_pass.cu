@@ -9,14 +9,14 @@
 namespace moe::mma {
 namespace {
 
-MOE_INLINE void clear_counters(int32_t* counters) {
+MOE_INLINE void clear_pass_counters(int32_t* counters) {
   for (int i = threadIdx.x; i < kPassCounters; i += kThreads) counters[i] = 0;
 }
 
 #ifdef MOE_HAS_WGMMA
-__global__ void __launch_bounds__(kThreads) only_clear_counters(int32_t* counters) {
+__global__ void __launch_bounds__(kThreads) only_clear_pass_counters(int32_t* counters) {
   allow_next_launch();
-  clear_counters(counters);
+  clear_pass_counters(counters);
 }
 #endif
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     return quantise_part(preparation.quantise, blockIdx.x - first_quantising_block,
                          gridDim.x - first_quantising_block);
   }
-  if (blockIdx.x == 0) clear_counters(counters);
+  if (blockIdx.x == 0) clear_pass_counters(counters);
   const ChooseExperts& choose = preparation.choose;
   SortChoices sort = preparation.sort;
   if (choose.x.data) {
@@ -79,7 +79,7 @@ void launch_matmuls(const ForwardPass& pass, cudaStream_t stream) {
 #ifdef MOE_HAS_WGMMA
   if (pass.is_small && takes_wgmma(pass.up) && suits_one_kernel(pass)) {
     if (!pass.preparation) {
-      launch_kernel(preloaded<only_clear_counters, KernelKind::kLocal>, 1, kThreads, 0, stream,
+      launch_kernel(preloaded<only_clear_pass_counters, KernelKind::kLocal>, 1, kThreads, 0, stream,
                     /*starts_early=*/false, pass.counters);
     }
     return launch_in_one_kernel(pass, stream);

@@ -62,12 +62,11 @@ class Fp8Epilogue {
 #pragma unroll
     for (int chunk = 0; chunk < kMostColumnChunks; ++chunk) {
       if (chunk >= tile_.chunks) break;
-      Half half(tile_, chunk / kHalfChunks, problem_.projections);
-      int column = half.column + chunk % kHalfChunks * kChunkColumns;
+      Fp8Chunk place(tile_, chunk, problem_.projections);
       float* own = sums + chunk * kStripSums;
       if (problem_.biases[0] && tile_.steps > 0)
-        add_bias<Element>(problem_, tile_.group, half.projection, column, own);
-      Corner corner{kOutputs + half.projection, 0, row_, column, tile_.group_end};
+        add_bias<Element>(problem_, tile_.group, place.projection, place.column, own);
+      Corner corner{kOutputs + place.projection, 0, row_, place.column, tile_.group_end};
       Strip<Element> strip = {};
       if (problem_.adds_to_outputs && tile_.steps > 0) {
         StripInMemory<Element>(problem_, corner).for_each_pair([&](int pair, auto* from) {

@@ -49,6 +49,14 @@ struct Half {
         column(tile.column + (half >> projections - 1) * kFp8Block) {}
 };
 
+// A chunk of the columns of a tile in fp8.
+struct Fp8Chunk : Half {
+  __device__ Fp8Chunk(const Tile& tile, int chunk, int projections)
+      : Half(tile, chunk / kHalfChunks, projections) {
+    column += chunk % kHalfChunks * kChunkColumns;
+  }
+};
+
 template <class Element, MatmulResult kResult>
 struct Step {
   const Problem& problem;
@@ -74,9 +82,8 @@ struct Step {
 
   __device__ Corner right(int chunk) const {
     if (kIsFp8<Element>) {
-      Half half(tile, chunk / kHalfChunks, problem.projections);
-      return in_weights(problem, tile.group, half.projection,
-                        half.column + chunk % kHalfChunks * kChunkColumns, depth);
+      Fp8Chunk own(tile, chunk, problem.projections);
+      return in_weights(problem, tile.group, own.projection, own.column, depth);
     }
     if (kResult == MatmulResult::kInputs)
       return in_weights(problem, tile.group, projection, tile.column + chunk * kChunkColumns,
@@ -125,14 +132,10 @@ struct AdapterStep {
 
   __device__ Corner right(int chunk) const {
     int depth = step * kOwnDepth, height = problem.arrays[kAdapters].height;
-    if (kIsFp8<Element>) {
-      Half half(tile, chunk / kHalfChunks, problem.projections);
-      return {kAdapters + half.projection, tile.group, depth,
-              half.column + chunk % kHalfChunks * kChunkColumns, height};
-    }
     if (kResult == MatmulResult::kInputs)
       return {kAdapters, tile.group, tile.column + chunk * kChunkColumns, depth, height};
-    ColumnChunk own(tile, chunk, problem.projections);
+    std::conditional_t<kIsFp8<Element>, Fp8Chunk, ColumnChunk> own(tile, chunk,
+                                                                   problem.projections);
     return {kAdapters + own.projection, tile.group, depth, own.column, height};
   }
 };

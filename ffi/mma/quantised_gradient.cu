@@ -1,10 +1,9 @@
 // Takes the gradient of fp8 experts on through their activation, whose values are quantised. It
 // finds the matmul's product in `inputs`. mma/calls.h says what is computed from that.
-#include <climits>
-
 #include "mma/activations.cuh"
 #include "mma/launch.cuh"
 #include "mma/problem.h"
+#include "mma/used_rows.cuh"
 #include "rows/codec.cuh"
 
 namespace moe::mma {
@@ -24,31 +23,22 @@ struct Gradient {
   float* dots;
 };
 
-MOE_INLINE int used_rows(const Gradient& gradient) {
-  int64_t used = 0;
-  for (int group = lane_id(); group < gradient.groups; group += 32)
-    used += max(gradient.group_sizes[group], 0);
-  for (int distance = 1; distance < 32; distance *= 2)
-    used += __shfl_xor_sync(kAllLanes, used, distance);
-  return min(used, int64_t{gradient.rows});
-}
-
 // Each lane has eight columns of the segment.
-template <FloatType kType, class Function>
+template <class Element, class Function>
 MOE_INLINE void differentiate(const Gradient& gradient, Function function, int64_t row,
                               int segment) {
   int column = segment * kSegmentValues + lane_id() * 8;
   bool is_within = column < gradient.input_width;
-  int64_t start = row * gradient.input_width * (kType == FloatType::kFloat32 ? 4 : 2);
+  int64_t start = row * gradient.input_width * sizeof(Element);
   auto store = [&](char* array, const codec::Values& values) {
-    if (is_within) codec::store(kType, array + start, segment, values);
+    if (is_within) codec::store<Element>(array + start, segment, values);
   };
   codec::Values product{}, hidden[kMostProjections] = {}, activated;
   if (is_within) {
-    product = codec::load(kType, gradient.inputs + start, segment, INT_MAX);
+    product = codec::load<Element>(gradient.inputs + start, segment);
 #pragma unroll
     for (int p = 0; p < Function::kProjections; ++p)
-      hidden[p] = codec::load(kType, gradient.hidden[p] + start, segment, INT_MAX);
+      hidden[p] = codec::load<Element>(gradient.hidden[p] + start, segment);
   }
   float weight = gradient.row_weights[row], dot = 0;
 #pragma unroll
@@ -77,15 +67,15 @@ MOE_INLINE void differentiate(const Gradient& gradient, Function function, int64
 }
 
 // With a dtype that is known only at run time, each load would wait for the one before it.
-template <FloatType kType>
+template <class Element>
 __global__ void __launch_bounds__(kThreads, 2)
     quantised_gradient(const __grid_constant__ Gradient gradient) {
-  int used = used_rows(gradient);
+  int used = used_rows(gradient.group_sizes, gradient.groups, gradient.rows);
   with_activation(gradient.activation, [&](auto function) {
     for (int64_t row = blockIdx.x * kWarps + warp_id(); row < used; row += gridDim.x * kWarps) {
 #pragma unroll 1
       for (int segment = 0; segment * kSegmentValues < gradient.input_width; ++segment)
-        differentiate<kType>(gradient, function, row, segment);
+        differentiate<Element>(gradient, function, row, segment);
     }
   });
 }
@@ -104,13 +94,10 @@ void launch_quantised_gradient(const GroupedMatmul& matmul, cudaStream_t stream)
                     {matmul.hidden_gradients[0], matmul.hidden_gradients[1]},
                     matmul.dots};
   int blocks = std::min(ceil_div(matmul.rows, kWarps), 4 * prepare_current_device().sms);
-  auto kernel = matmul.type == FloatType::kBfloat16
-                    ? preloaded<quantised_gradient<FloatType::kBfloat16>, KernelKind::kLocal>
-                : matmul.type == FloatType::kFloat16
-                    ? preloaded<quantised_gradient<FloatType::kFloat16>, KernelKind::kLocal>
-                    : preloaded<quantised_gradient<FloatType::kFloat32>, KernelKind::kLocal>;
-  launch_kernel(kernel, blocks, kThreads, 0, stream,
-                /*starts_early=*/false, gradient);
+  with_element(matmul.type, [&](auto element) {
+    launch_kernel(preloaded<quantised_gradient<decltype(element)>, KernelKind::kLocal>, blocks,
+                  kThreads, 0, stream, /*starts_early=*/false, gradient);
+  });
 }
 
 }  // namespace moe::mma

@@ -41,15 +41,21 @@ MOE_INLINE void with_element(FloatType type, Use use) {
   }
 }
 
-// This lane's values of a segment. Those past the chunk's `count` are zero.
+// This lane's values of a segment.
+template <class Element>
+MOE_INLINE Values load(const char* chunk, int segment) {
+  auto octet = reinterpret_cast<const Octet<Element>*>(chunk)[segment * 32 + lane_id()];
+  Values values;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values.at[i] = octet.at[i];
+  return values;
+}
+
+// Those past the chunk's `count` are zero.
 MOE_INLINE Values load(FloatType type, const char* chunk, int segment, int count) {
   int index = segment * 32 + lane_id();
   Values values;
-  with_element(type, [&](auto zero) {
-    auto octet = reinterpret_cast<const Octet<decltype(zero)>*>(chunk)[index];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] = octet.at[i];
-  });
+  with_element(type, [&](auto zero) { values = load<decltype(zero)>(chunk, segment); });
   if ((segment + 1) * kSegmentValues > count) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values.at[i] = index * 8 + i < count ? values.at[i] : 0;
@@ -57,21 +63,23 @@ MOE_INLINE Values load(FloatType type, const char* chunk, int segment, int count
   return values;
 }
 
-MOE_INLINE void store(FloatType type, char* chunk, int segment, const Values& values) {
-  with_element(type, [&](auto zero) {
-    using Element = decltype(zero);
-    Octet<Element> octet;
+template <class Element>
+MOE_INLINE void store(char* chunk, int segment, const Values& values) {
+  Octet<Element> octet;
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
-        __nv_bfloat162 pair = __floats2bfloat162_rn(values.at[i], values.at[i + 1]);
-        octet.at[i] = pair.x, octet.at[i + 1] = pair.y;
-      } else {
-        octet.at[i] = values.at[i], octet.at[i + 1] = values.at[i + 1];
-      }
+  for (int i = 0; i < 8; i += 2) {
+    if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+      __nv_bfloat162 pair = __floats2bfloat162_rn(values.at[i], values.at[i + 1]);
+      octet.at[i] = pair.x, octet.at[i + 1] = pair.y;
+    } else {
+      octet.at[i] = values.at[i], octet.at[i + 1] = values.at[i + 1];
     }
-    reinterpret_cast<Octet<Element>*>(chunk)[segment * 32 + lane_id()] = octet;
-  });
+  }
+  reinterpret_cast<Octet<Element>*>(chunk)[segment * 32 + lane_id()] = octet;
+}
+
+MOE_INLINE void store(FloatType type, char* chunk, int segment, const Values& values) {
+  with_element(type, [&](auto zero) { store<decltype(zero)>(chunk, segment, values); });
 }
 
 MOE_INLINE float finite_size(float value) { return isfinite(value) ? fabsf(value) : 0; }

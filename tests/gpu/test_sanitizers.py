@@ -108,6 +108,7 @@ def check_matmuls_and_experts():
     for kind, dtype in {"clamped": "bfloat16", "relu": "float32"}.items():
         test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), kind, dtype))
     test_experts.check(test_experts.Case(70, 2, 72, 136, (2, 1), rank=8))
+    test_experts.check(test_experts.Case(40, 3, 136, 144, (2, 1), rank=3, is_fp8=True))
     for name in ("biases", "fp8, short blocks and biases"):
         inference_cases.check(inference_cases.SMALL_CASES[name])
     test_fp8_matmul.check(70, 144, 48, (2, 1), "bfloat16")

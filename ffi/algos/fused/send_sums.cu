@@ -7,6 +7,7 @@
 #include "algos/fused/visits.cuh"
 #include "algos/poison.cuh"
 #include "mma/problem.h"
+#include "mma/used_rows.cuh"
 #include "rows/sums.cuh"
 
 namespace moe::fused {
@@ -44,10 +45,8 @@ MOE_INLINE void store_sums(const Comm& comm, unsigned lanes, unsigned own_lanes,
 
 // The count at which the matmul has stored all of this lane's window.
 MOE_INLINE uint32_t full_count(const SendSums& sums, const StoredRows& stored, int value_bytes) {
-  int used = 0, window_rows = stored.windows.window_rows();
-  for (int group = lane_id(); group < stored.groups; group += 32)
-    used += max(stored.group_sizes[group], 0);
-  used = min(__reduce_add_sync(kAllLanes, used), sums.arrivals.rows);
+  int used = mma::used_rows(stored.group_sizes, stored.groups, sums.arrivals.rows),
+      window_rows = stored.windows.window_rows();
   int chunks = ceil_div<int>(sums.arrivals.row_bytes / value_bytes, kChunkColumns);
   return chunks *
          min(max(used - int64_t{lane_id()} * window_rows, int64_t{0}), int64_t{window_rows});

@@ -64,9 +64,7 @@ def send_sums(
     (tokens, top_k), width = ranks.shape, terms.shape[1]
     staged = tokens * constants.staging_rows(top_k, team.size)
     flags = {"is_weighted": weights is not None, "sums_computed_rows": isinstance(terms, Like)}
-    given: list[Any] = [weights] * flags["is_weighted"] + [terms] * (
-        not flags["sums_computed_rows"]
-    )
+    given = [each for each in (weights, terms) if not (each is None or isinstance(each, Like))]
     return Exchange(
         FusedExchange.SEND_SUMS,
         [*arrivals, ranks, *given],
