@@ -133,9 +133,13 @@ def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
             return trip(trip(trip(x, ids)[1], ids)[1], ids)[1] / 27
 
         step = lined_up(ep, jax.jit(layers), x, ids)
+        for _ in range(8):
+            x = step(x, ids)
+        # These steps are not timed, as each of their calls waits for other processes' time slices.
+        jax.block_until_ready(x)
         start, stopped_by = time.monotonic(), "nothing"
         try:
-            for _ in range(8 if world.process == CULPRIT else 20_000):
+            for _ in range(0 if world.process == CULPRIT else 20_000):
                 x = step(x, ids)
             jax.block_until_ready(x)
         except Exception as error:
