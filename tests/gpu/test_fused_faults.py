@@ -165,7 +165,8 @@ def test_a_failure_names_the_rank_and_poisons_every_result(rig, delays, trouble,
             np.testing.assert_allclose(np.float32(again["y"]), expected[rank], atol=0.2)
         if rank == 1:
             continue
-        assert message.startswith(f"{'lending experts' if case.rank else 'dispatch'} failed")
+        call = "lending experts" if case.rank else "dispatch"
+        assert message.startswith(f"{call} failed"), message
         assert {
             "absent": "rank 1 did not make the call",
             "stalled": "rank 1 began the call but did not finish it",
