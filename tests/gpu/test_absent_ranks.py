@@ -151,7 +151,7 @@ def test_a_loop_that_never_checks_stops_after_one_timeout(rig):
     for rank, (stopped_by, seconds) in enumerate(rig.run_each(job, RANKS)):
         if rank != CULPRIT:
             assert f"dispatch failed on rank {rank}: rank 1 did not make the call" in stopped_by
-            assert seconds < 2 * TIMEOUT + 1
+            assert seconds < 2 * TIMEOUT
 
 
 @pytest.mark.rigs("processes")
